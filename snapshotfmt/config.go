@@ -1,0 +1,112 @@
+package snapshotfmt
+
+import "time"
+
+// Version is the format version that this package writes.
+const Version = 1
+
+// Config describes a template: all that a host needs to decide whether it can
+// restore it, and to run commands in it afterwards.
+type Config struct {
+	FormatVersion int       `json:"formatVersion"`
+	Name          string    `json:"name"`
+	Created       time.Time `json:"created"`
+	Platform      Platform  `json:"platform"`
+	Machine       Machine   `json:"machine"`
+	Agent         Agent     `json:"agent"`
+	Process       Process   `json:"process"`
+	// OnRestore runs in each clone before it is called ready.
+	OnRestore *Command `json:"onRestore,omitempty"`
+	// Check proves that a restored clone works.
+	Check *Command `json:"check,omitempty"`
+	// SuggestedAllow is the egress that the author expects. It grants nothing.
+	SuggestedAllow []string   `json:"suggestedAllow,omitempty"`
+	Provenance     Provenance `json:"provenance"`
+}
+
+// Platform is what a snapshot is tied to. It tells variants apart.
+type Platform struct {
+	Arch            string `json:"arch"` // as GOARCH spells it
+	VMM             string `json:"vmm"`  // "firecracker" or "qemu"
+	VMMVersion      string `json:"vmmVersion"`
+	SnapshotVersion string `json:"snapshotVersion"`
+	Emulated        bool   `json:"emulated,omitempty"`
+	HostKernel      string `json:"hostKernel,omitempty"`
+	// HostCPU is the builder's processor. It is empty under emulation.
+	HostCPU CPU `json:"hostCPU,omitzero"`
+	// GuestCPU is the processor that the guest saw.
+	GuestCPU CPU `json:"guestCPU,omitzero"`
+	// CPUTemplate is a Firecracker CPU template's name, or a custom one's digest.
+	CPUTemplate string `json:"cpuTemplate,omitempty"`
+}
+
+// CPU identifies a processor as /proc/cpuinfo does.
+type CPU struct {
+	Vendor string   `json:"vendor,omitempty"`
+	Model  string   `json:"model,omitempty"` // family and model numbers, as "6/143"
+	Name   string   `json:"name,omitempty"`
+	Flags  []string `json:"flags,omitempty"`
+}
+
+// Machine is the virtual hardware frozen into the snapshot.
+type Machine struct {
+	CPUs   int   `json:"cpus"`
+	Memory int64 `json:"memory"` // bytes, as are Disk and Shm
+	Disk   int64 `json:"disk"`
+	Shm    int64 `json:"shm"`
+	// Drives are in the order in which the guest sees them.
+	Drives []Drive `json:"drives"`
+}
+
+// Drive roles.
+const (
+	RoleRootfs  = "rootfs"
+	RoleScratch = "scratch"
+	RoleProject = "project"
+	RoleState   = "state"
+)
+
+// Drive is a block device. None of its fields can change after a snapshot.
+type Drive struct {
+	Role     string `json:"role"`
+	Device   string `json:"device"` // in the guest, as "/dev/vda"
+	ReadOnly bool   `json:"readOnly,omitempty"`
+	// Durable drives pass the guest's flushes on to the host's disk.
+	Durable bool `json:"durable,omitempty"`
+}
+
+// Agent describes the PID 1 frozen into the snapshot.
+type Agent struct {
+	Protocol     int      `json:"protocol"`
+	Capabilities []string `json:"capabilities"`
+}
+
+// Process holds the image's settings, with the recipe's applied over them.
+type Process struct {
+	User         string            `json:"user,omitempty"`
+	Workdir      string            `json:"workdir,omitempty"`
+	Env          []string          `json:"env,omitempty"` // KEY=VALUE
+	Entrypoint   []string          `json:"entrypoint,omitempty"`
+	Cmd          []string          `json:"cmd,omitempty"`
+	ExposedPorts []string          `json:"exposedPorts,omitempty"` // as "9222/tcp"
+	Labels       map[string]string `json:"labels,omitempty"`
+}
+
+// Command is a program to run in the guest.
+type Command struct {
+	Argv    []string      `json:"argv"`
+	User    string        `json:"user,omitempty"`
+	Timeout time.Duration `json:"timeoutNanos,omitempty"`
+}
+
+// Provenance records what a template was made from.
+type Provenance struct {
+	Source       string `json:"source,omitempty"`       // the image's name as given
+	SourceDigest string `json:"sourceDigest,omitempty"` // its manifest's digest
+	Recipe       string `json:"recipe,omitempty"`       // the recipe's text
+	Kernel       string `json:"kernel,omitempty"`       // the guest kernel's release
+	KernelDigest string `json:"kernelDigest,omitempty"`
+	Tool         string `json:"tool,omitempty"` // sbxkit's version
+	// Inputs is a digest of everything that went into the build.
+	Inputs string `json:"inputs,omitempty"`
+}
