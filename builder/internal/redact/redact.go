@@ -1,0 +1,59 @@
+// Package redact keeps build secrets out of what a build leaves behind: it
+// finds them in streams of data, and masks them in output.
+package redact
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+)
+
+// MinLength is the shortest secret that is searched for. Shorter ones occur in
+// any image by chance, so they are only masked.
+const MinLength = 6
+
+// Set is a build's secrets. A nil *Set holds none.
+type Set struct {
+	searched []secret
+	masked   [][]byte
+	short    []string
+}
+
+type secret struct {
+	id    string
+	value []byte
+}
+
+// New returns the set of values, by id. White space around a value is not part
+// of it, since programs drop the newline that ends a secret's file.
+func New(values map[string][]byte) *Set {
+	s := &Set{}
+	for _, id := range slices.Sorted(maps.Keys(values)) {
+		value := bytes.TrimSpace(values[id])
+		switch {
+		case len(value) == 0:
+			continue
+		case len(value) < MinLength:
+			s.short = append(s.short, id)
+		default:
+			s.searched = append(s.searched, secret{id, value})
+		}
+		s.masked = append(s.masked, value)
+		// Programs print a key file line by line, each behind a prefix. Lines are
+		// not searched for: every PEM file has the same first one.
+		for line := range bytes.Lines(value) {
+			if line = bytes.TrimSpace(line); len(line) >= MinLength && len(line) < len(value) {
+				s.masked = append(s.masked, line)
+			}
+		}
+	}
+	return s
+}
+
+// TooShort returns the ids of the secrets that are not searched for.
+func (s *Set) TooShort() []string {
+	if s == nil {
+		return nil
+	}
+	return s.short
+}
