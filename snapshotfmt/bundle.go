@@ -1,5 +1,10 @@
 package snapshotfmt
 
+import (
+	"path/filepath"
+	"slices"
+)
+
 // PageSize is the unit of identity: equal pages are stored once.
 const PageSize = 4096
 
@@ -11,6 +16,24 @@ const (
 	FileScratch = "scratch.ext4"
 )
 
+// The files' numbers in the index. A page that several files hold is counted
+// as the first one's.
+const (
+	rootfsID = iota
+	scratchID
+	vmstateID
+	memoryID
+	fileCount
+)
+
+var fileNames = [fileCount]string{FileRootfs, FileScratch, FileVMState, FileMemory}
+
+// FileNames lists the four files.
+func FileNames() []string { return slices.Clone(fileNames[:]) }
+
+// fileID returns a file's number, or -1.
+func fileID(name string) int { return slices.Index(fileNames[:], name) }
+
 // Bundle is a template as a VMM takes it: a config and the paths of four plain
 // files. Restoring it never changes them.
 type Bundle struct {
@@ -19,6 +42,32 @@ type Bundle struct {
 	VMState string  `json:"vmstate"`
 	Rootfs  string  `json:"rootfs"`
 	Scratch string  `json:"scratch"`
+}
+
+// BundleIn returns the bundle whose files are in dir, under their usual names.
+func BundleIn(dir string, config *Config) *Bundle {
+	return &Bundle{
+		Config:  config,
+		Memory:  filepath.Join(dir, FileMemory),
+		VMState: filepath.Join(dir, FileVMState),
+		Rootfs:  filepath.Join(dir, FileRootfs),
+		Scratch: filepath.Join(dir, FileScratch),
+	}
+}
+
+// Path returns the path of the file with the given name, or "" if there is none.
+func (b *Bundle) Path(name string) string {
+	switch name {
+	case FileMemory:
+		return b.Memory
+	case FileVMState:
+		return b.VMState
+	case FileRootfs:
+		return b.Rootfs
+	case FileScratch:
+		return b.Scratch
+	}
+	return ""
 }
 
 // Extent is a run of pages in one of the four files.

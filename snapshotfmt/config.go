@@ -1,6 +1,12 @@
 package snapshotfmt
 
-import "time"
+import (
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+)
 
 // Version is the format version that this package writes.
 const Version = 1
@@ -22,6 +28,62 @@ type Config struct {
 	// SuggestedAllow is the egress that the author expects. It grants nothing.
 	SuggestedAllow []string   `json:"suggestedAllow,omitempty"`
 	Provenance     Provenance `json:"provenance"`
+	// Files identifies the four files by name, and so ties the memory to its
+	// disks. Pack fills it in.
+	Files map[string]File `json:"files,omitempty"`
+}
+
+// File identifies the contents of one of the four files.
+type File struct {
+	Size int64 `json:"size"`
+	// Digest is taken over the hashes of the file's non-zero pages, so it is not
+	// what sha256sum prints.
+	Digest digest.Digest `json:"digest"`
+	// Data is the number of bytes in those pages: the disk space that it needs.
+	Data int64 `json:"data"`
+}
+
+// ParseConfig reads a config as a template stores it.
+func ParseConfig(raw []byte) (*Config, error) {
+	if err := checkLimit("the config's size", len(raw), maxConfigSize); err != nil {
+		return nil, err
+	}
+	var c Config
+	err := json.Unmarshal(raw, &c)
+	switch {
+	case c.FormatVersion > Version: // before err, since a field's type may have changed
+		return nil, fmt.Errorf("%w %d: this release reads up to %d, so upgrade sbxkit", ErrVersion, c.FormatVersion, Version)
+	case err != nil:
+		return nil, corruptf("config: %v", err)
+	case c.FormatVersion < 1:
+		return nil, corruptf("the config has no format version")
+	}
+	if err := c.checkFiles(); err != nil {
+		return nil, err
+	}
+	return &c, nil
+}
+
+func (c *Config) checkFiles() error {
+	var data int64
+	for _, name := range FileNames() {
+		f := c.Files[name]
+		if f.Size < 0 || f.Data < 0 || !isSHA256(f.Digest) {
+			return corruptf("the config does not describe the file %s", name)
+		}
+		if err := checkFileSize(name, max(f.Size, f.Data)); err != nil {
+			return err
+		}
+		data += f.Data
+	}
+	return checkLimit("the unpacked size", data, maxDataPages*PageSize)
+}
+
+func checkFileSize(name string, size int64) error {
+	if name == FileMemory {
+		return checkLimit("the size of guest memory", size, maxMemorySize)
+	}
+	return checkLimit("the size of "+name, size, maxFileSize)
 }
 
 // Platform is what a snapshot is tied to. It tells variants apart.

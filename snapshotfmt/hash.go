@@ -1,0 +1,3 @@
+package snapshotfmt
+
+const hashSize = 16
