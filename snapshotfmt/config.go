@@ -145,7 +145,11 @@ type Agent struct {
 
 // Process holds the image's settings, with the recipe's applied over them.
 type Process struct {
-	User         string            `json:"user,omitempty"`
+	User string `json:"user,omitempty"`
+	// UID and GID are User as the guest resolved it. They own a sandbox's
+	// project, state volume and secrets.
+	UID          uint32            `json:"uid,omitempty"`
+	GID          uint32            `json:"gid,omitempty"`
 	Workdir      string            `json:"workdir,omitempty"`
 	Env          []string          `json:"env,omitempty"` // KEY=VALUE
 	Entrypoint   []string          `json:"entrypoint,omitempty"`

@@ -1,0 +1,193 @@
+package wire
+
+import (
+	"fmt"
+	"syscall"
+)
+
+// Op is the first byte of a request. A record follows where one is named.
+type Op uint8
+
+// The operations.
+const (
+	OpSetup   Op = iota + 1 // Setup -> Info: mount the image, once, after boot
+	OpRenew                 // Renew: give a clone its own clock, entropy and identity
+	OpPark                  // close every other stream and get ready for a snapshot
+	OpExec                  // Exec -> Exit
+	OpDial                  // Dial; after KindDone the stream is the connection
+	OpNetwork               // the stream carries Ethernet frames
+	OpPrepare               // Prepare: mount, write and remove
+	OpExport                // Export; entries follow
+	OpImport                // Import; the host sends entries
+	OpLookup                // Lookup -> Account
+	OpFlush                 // end every process and put the drives in order
+)
+
+// String is the operation's name among an agent's capabilities.
+func (op Op) String() string {
+	names := [...]string{"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush"}
+	if op == 0 || int(op) >= len(names) {
+		return fmt.Sprintf("operation %d", uint8(op))
+	}
+	return names[op]
+}
+
+// Request returns the bytes that open a stream. args may be nil.
+func Request(op Op, args Record) []byte {
+	c := codec{encoding: true, buf: []byte{byte(op)}}
+	if args != nil {
+		args.fields(&c)
+	}
+	return c.buf
+}
+
+// SplitRequest undoes Request.
+func SplitRequest(request []byte) (Op, []byte) {
+	if len(request) == 0 {
+		return 0, nil
+	}
+	return Op(request[0]), request[1:]
+}
+
+// Failure is an error in the guest.
+type Failure struct {
+	Message string
+	Errno   uint32 // or 0
+}
+
+func (f *Failure) fields(c *codec) {
+	text(c, &f.Message)
+	number(c, &f.Errno)
+}
+
+func (f *Failure) Error() string { return Printable(f.Message) }
+
+// Unwrap lets errors.Is see fs.ErrNotExist and its like.
+func (f *Failure) Unwrap() error {
+	if f.Errno == 0 {
+		return nil
+	}
+	return syscall.Errno(f.Errno)
+}
+
+// Setup names the drives that make the root.
+type Setup struct {
+	Rootfs, Scratch string
+	Shm             int64
+	// Step makes a root whose changes are exported as a layer.
+	Step bool
+}
+
+func (s *Setup) fields(c *codec) {
+	text(c, &s.Rootfs)
+	text(c, &s.Scratch)
+	number(c, &s.Shm)
+	flag(c, &s.Step)
+}
+
+// Info describes an agent.
+type Info struct {
+	Protocol     int
+	Capabilities []string
+	// CPUInfo is the first processor's part of /proc/cpuinfo.
+	CPUInfo string
+}
+
+func (i *Info) fields(c *codec) {
+	number(c, &i.Protocol)
+	list(c, &i.Capabilities, text)
+	text(c, &i.CPUInfo)
+}
+
+// Identities have fixed lengths, so that files holding them change in place.
+const (
+	HostnameLength  = 12
+	MachineIDLength = 32
+)
+
+// Renew holds what no two clones may share.
+type Renew struct {
+	UnixNano  int64
+	Seed      []byte
+	Hostname  string
+	MachineID string
+}
+
+func (r *Renew) fields(c *codec) {
+	number(c, &r.UnixNano)
+	text(c, &r.Seed)
+	text(c, &r.Hostname)
+	text(c, &r.MachineID)
+}
+
+// Exec runs a program.
+type Exec struct {
+	Argv []string
+	Env  []string // of two values for one key, the later holds
+	User string
+	Dir  string
+	// Stdin says that KindData will follow; otherwise input is /dev/null.
+	Stdin bool
+	// Terminal runs the program on a PTY of the given Size.
+	Terminal bool
+	Size     WindowSize
+	// KeepRunning lets the program outlive its stream.
+	KeepRunning bool
+}
+
+func (e *Exec) fields(c *codec) {
+	list(c, &e.Argv, text)
+	list(c, &e.Env, text)
+	text(c, &e.User)
+	text(c, &e.Dir)
+	flag(c, &e.Stdin)
+	flag(c, &e.Terminal)
+	nested(c, &e.Size)
+	flag(c, &e.KeepRunning)
+}
+
+// WindowSize is a terminal's size in characters.
+type WindowSize struct{ Rows, Cols int }
+
+func (w *WindowSize) fields(c *codec) {
+	number(c, &w.Rows)
+	number(c, &w.Cols)
+}
+
+// Exit is how a program ended.
+type Exit struct {
+	// Code is its status, or 128 plus the signal that ended it.
+	Code int
+	// OutOfMemory and DiskFull are likely causes of a failure.
+	OutOfMemory, DiskFull bool
+}
+
+func (e *Exit) fields(c *codec) {
+	number(c, &e.Code)
+	flag(c, &e.OutOfMemory)
+	flag(c, &e.DiskFull)
+}
+
+// Dial connects to a TCP port on the guest's loopback.
+type Dial struct{ Port int }
+
+func (d *Dial) fields(c *codec) { number(c, &d.Port) }
+
+// Lookup resolves USER[:GROUP] as Exec would.
+type Lookup struct{ User string }
+
+func (l *Lookup) fields(c *codec) { text(c, &l.User) }
+
+// Account is a resolved user.
+type Account struct {
+	UID, GID uint32
+	Groups   []uint32
+	Home     string
+}
+
+func (a *Account) fields(c *codec) {
+	number(c, &a.UID)
+	number(c, &a.GID)
+	list(c, &a.Groups, number)
+	text(c, &a.Home)
+}
