@@ -1,0 +1,201 @@
+package egress
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"sync"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+const (
+	maxConnections = 512
+	// bufferSize is for each direction of a connection. The guest is a fraction
+	// of a millisecond away, so more would not be faster.
+	bufferSize = 256 << 10
+	// drainTimeout is how long a guest has to take the last bytes of a
+	// connection that both sides have ended.
+	drainTimeout = 2 * time.Minute
+
+	nic tcpip.NICID = 1
+)
+
+// serve runs the stack until frames ends, and returns when all its work has.
+func (g *gateway) serve(ctx context.Context, frames io.Reader, out io.WriteCloser) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	l := newLink(func(s subject) { g.audit.admit(s, deny("only TCP, and DNS to the gateway, leave a sandbox")) })
+	s, err := newStack(l)
+	if err != nil {
+		return err
+	}
+	defer s.Destroy()
+	dns, err := gonet.DialUDP(s, &tcpip.FullAddress{NIC: nic, Addr: tcpip.AddrFrom4(wire.GatewayIP), Port: dnsPort}, nil, ipv4.ProtocolNumber)
+	if err != nil {
+		return err
+	}
+	open := newConnectionSet()
+	forwarder := tcp.NewForwarder(s, bufferSize, 2*maxConnections, func(request *tcp.ForwarderRequest) { g.accept(ctx, request, open) })
+	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
+
+	var running sync.WaitGroup
+	running.Go(func() { g.serveDNS(ctx, dns) })
+	running.Go(func() {
+		if l.writeFrames(ctx, out) != nil {
+			out.Close()
+		}
+	})
+	err = l.readFrames(frames)
+
+	cancel()
+	out.Close()
+	dns.Close()
+	s.Close()
+	running.Wait()
+	open.drain()
+	l.Close()
+	g.audit.finish()
+	return err
+}
+
+// newStack returns a stack that answers for every address.
+func newStack(l *link) (*stack.Stack, error) {
+	s := stack.New(stack.Options{
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
+		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
+	})
+	sack, timeWait := tcpip.TCPSACKEnabled(true), tcpip.TCPTimeWaitTimeoutOption(0)
+	gateway := tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: tcpip.AddrFrom4(wire.GatewayIP).WithPrefix()}
+	for _, err := range []tcpip.Error{
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &sack),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &timeWait), // frames are never delayed or reordered
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: bufferSize, Max: bufferSize}),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: bufferSize, Max: bufferSize}),
+		s.CreateNIC(nic, l.Endpoint),
+		s.AddProtocolAddress(nic, gateway, stack.AddressProperties{}),
+		s.SetPromiscuousMode(nic, true),
+		s.SetSpoofing(nic, true),
+	} {
+		if err != nil {
+			s.Destroy()
+			return nil, fmt.Errorf("setting up the network stack: %s", err)
+		}
+	}
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
+	return s, nil
+}
+
+// accept answers a SYN. The handshake waits for the server's, so that the guest
+// sees a refusal, ours or the server's, as a refused connection.
+func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, open *connectionSet) {
+	id := request.ID()
+	addr := netip.AddrFrom4(id.LocalAddress.As4())
+	if !open.add() {
+		if ctx.Err() == nil {
+			g.audit.admit(subject{Protocol: "tcp", Address: addr.String(), Port: id.LocalPort}, deny("too many connections"))
+		}
+		request.Complete(true)
+		return
+	}
+	defer open.remove()
+	p, err := g.authorize(g.routesTo(ctx, addr), addr, id.LocalPort)
+	var up upstream
+	if err == nil {
+		up, err = g.connect(ctx, p)
+	}
+	if err != nil {
+		request.Complete(true)
+		return
+	}
+	var events waiter.Queue
+	endpoint, failure := request.CreateEndpoint(&events)
+	request.Complete(failure != nil)
+	if failure != nil {
+		up.conn.Close()
+		return
+	}
+	g.carry(ctx, guestConn{gonet.NewTCPConn(&events, endpoint), endpoint}, &events, up, p)
+}
+
+// carry relays a connection, and returns once the stack holds nothing of it.
+func (g *gateway) carry(ctx context.Context, guest guestConn, events *waiter.Queue, up upstream, p permit) {
+	defer guest.endpoint.Abort()
+	guest.endpoint.SocketOptions().SetKeepAlive(true)
+	entry, changed := waiter.NewChannelEntry(waiter.EventHUp | waiter.EventErr)
+	events.EventRegister(&entry)
+	defer events.EventUnregister(&entry)
+	relayed := make(chan struct{})
+	go func() {
+		defer close(relayed)
+		g.relay(guest, up, p)
+	}()
+	var deadline <-chan time.Time
+	for relaying := relayed; ; {
+		state := tcp.EndpointState(guest.endpoint.State())
+		if state == tcp.StateError || ctx.Err() != nil {
+			// The relay may be waiting for a server that neither reads nor writes.
+			guest.endpoint.Abort()
+			reset(up.conn)
+			<-relayed
+			return
+		}
+		if relaying == nil && (state == tcp.StateClose || state == tcp.StateTimeWait) {
+			return
+		}
+		select {
+		case <-relaying:
+			relaying, deadline = nil, time.After(drainTimeout)
+		case <-deadline:
+			return
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// guestConn is the guest's side of a connection.
+type guestConn struct {
+	*gonet.TCPConn
+	endpoint tcpip.Endpoint
+}
+
+// SetLinger lets reset treat both sides alike.
+func (c guestConn) SetLinger(sec int) error {
+	c.endpoint.SocketOptions().SetLinger(tcpip.LingerOption{Enabled: true, Timeout: time.Duration(sec) * time.Second})
+	return nil
+}
+
+// connectionSet counts connections, from SYN to last byte.
+type connectionSet struct{ slots chan struct{} }
+
+func newConnectionSet() *connectionSet { return &connectionSet{make(chan struct{}, maxConnections)} }
+
+func (c *connectionSet) add() bool {
+	select {
+	case c.slots <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *connectionSet) remove() { <-c.slots }
+
+// drain waits for every connection to end, and leaves no room for another.
+func (c *connectionSet) drain() {
+	for range maxConnections {
+		c.slots <- struct{}{}
+	}
+}
