@@ -1,0 +1,122 @@
+package kernel
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+)
+
+const aptLists = "/var/lib/apt/lists"
+
+// choice remembers what apt offered, since asking it takes a second.
+type choice struct {
+	Lists    string   `json:"lists"` // the stamp of aptLists
+	Packages []string `json:"packages"`
+}
+
+// fromDistribution loads the newest kernel that the machine's apt lists offer.
+// If that cannot be had, the last one that could is good enough.
+func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
+	memo := filepath.Join(l.dir, "distribution.json")
+	var last choice
+	if text, err := os.ReadFile(memo); err == nil {
+		_ = json.Unmarshal(text, &last) // a damaged memo is as good as none
+	}
+	previous, missing := readEntry(l.entry(fmt.Sprint(last.Packages)))
+	now := choice{Lists: stamp(aptLists)}
+	if missing == nil && last.Lists == now.Lists {
+		return previous, nil
+	}
+
+	var k *Kernel
+	var err error
+	if now.Packages, err = Packages(ctx); err == nil {
+		k, err = l.cached(ctx, fmt.Sprint(now.Packages), func(tmp string) (packed, error) {
+			return l.download(ctx, now.Packages, tmp)
+		})
+	}
+	switch {
+	case err == nil:
+		text, _ := json.Marshal(now)
+		_ = os.WriteFile(memo, text, 0o644) // it only saves time
+		return k, nil
+	case missing == nil && ctx.Err() == nil:
+		l.logf("keeping the cached kernel %s: %v", previous.Release, err)
+		return previous, nil
+	}
+	return nil, fmt.Errorf("getting the distribution's kernel: %w (or give one with --kernel or SBX_KERNEL)", err)
+}
+
+// Packages names the apt packages that hold the distribution's kernel for
+// virtual machines. It downloads nothing.
+func Packages(ctx context.Context) ([]string, error) {
+	if _, err := exec.LookPath("apt-cache"); err != nil {
+		return nil, errors.New("there is a default only on Debian and Ubuntu")
+	}
+	// Debian 12's own kernel, 6.1, lacks VMGenID, so its 6.12 comes first.
+	for _, meta := range []string{"linux-image-6.12-cloud-" + runtime.GOARCH, "linux-image-cloud-" + runtime.GOARCH, "linux-image-virtual"} {
+		var packages []string
+		for queue := []string{meta}; len(queue) > 0; queue = queue[1:] {
+			for _, name := range kernelDependencies(ctx, queue[0]) {
+				if !slices.Contains(packages, name) {
+					packages, queue = append(packages, name), append(queue, name)
+				}
+			}
+		}
+		if len(packages) > 0 {
+			return packages, ctx.Err()
+		}
+	}
+	return nil, errors.Join(ctx.Err(), errors.New("apt knows no kernel package: run apt-get update"))
+}
+
+// kernelDependencies returns the dependencies of a package that hold a kernel
+// or its modules. An unknown package has none.
+func kernelDependencies(ctx context.Context, name string) (names []string) {
+	out, _ := apt(ctx, "", "apt-cache", "depends", "-o", "APT::Cmd::Pattern-Only=true", name)
+	for line := range strings.Lines(out) {
+		dependency, ok := strings.CutPrefix(strings.TrimSpace(line), "Depends: ")
+		for _, prefix := range []string{"linux-image-", "linux-binary-", "linux-modules-"} {
+			if ok && strings.HasPrefix(dependency, prefix) {
+				names = append(names, dependency)
+			}
+		}
+	}
+	return names
+}
+
+func (l *loader) download(ctx context.Context, packages []string, tmp string) (packed, error) {
+	l.logf("downloading and unpacking %s (once)", strings.Join(packages, ", "))
+	if _, err := apt(ctx, tmp, "apt-get", append([]string{"download", "-qq"}, packages...)...); err != nil {
+		return packed{}, fmt.Errorf("%w; apt-get update may help", err)
+	}
+	debs, err := os.ReadDir(tmp)
+	if err != nil {
+		return packed{}, err
+	}
+	for _, deb := range debs {
+		if err := extractDeb(ctx, filepath.Join(tmp, deb.Name()), tmp); err != nil {
+			return packed{}, err
+		}
+	}
+	return findIn(tmp)
+}
+
+func apt(ctx context.Context, dir, program string, args ...string) (string, error) {
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Dir, cmd.Stderr, cmd.Env = dir, &stderr, append(os.Environ(), "LC_ALL=C")
+	out, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("%s %s: %w: %s", program, args[0], err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return string(out), nil
+}

@@ -1,0 +1,60 @@
+package kernel
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// WriteInitramfs writes an uncompressed initramfs that holds the static program
+// initBinary as /init, /dev/console, and the kernel's modules in /modules, named
+// so that they sort in load order. The same inputs give the same bytes.
+func (k *Kernel) WriteInitramfs(file, initBinary string) error {
+	f, err := os.Create(file)
+	if err != nil {
+		return err
+	}
+	archive := cpio{w: bufio.NewWriter(f)}
+	archive.add("dev", unix.S_IFDIR|0o755, 0, nil)
+	archive.add("dev/console", unix.S_IFCHR|0o600, unix.Mkdev(5, 1), nil)
+	archive.addFile("init", 0o755, initBinary)
+	archive.add(modulesDir, unix.S_IFDIR|0o755, 0, nil)
+	for _, name := range k.Modules {
+		archive.addFile(path.Join(modulesDir, name), 0o644, filepath.Join(filepath.Dir(k.Path), modulesDir, name))
+	}
+	archive.add("TRAILER!!!", 0, 0, nil)
+	if err := cmp.Or(archive.err, archive.w.Flush(), f.Close()); err != nil {
+		return fmt.Errorf("writing the initramfs: %w", err)
+	}
+	return nil
+}
+
+// cpio writes the "newc" format. Errors wait in err and in w.
+type cpio struct {
+	w     *bufio.Writer
+	inode int
+	err   error
+}
+
+func (c *cpio) addFile(name string, permissions uint32, source string) {
+	data, err := os.ReadFile(source)
+	c.err = cmp.Or(c.err, err)
+	c.add(name, unix.S_IFREG|permissions, 0, data)
+}
+
+func (c *cpio) add(name string, mode uint32, device uint64, data []byte) {
+	c.inode++
+	const uid, gid, links, mtime, major, minor, checksum = 0, 0, 1, 0, 0, 0, 0
+	header := fmt.Appendf(nil, "070701%08x%08x%08x%08x%08x%08x%08x%08x%08x%08x%08x%08x%08x%s\x00",
+		c.inode, mode, uid, gid, links, mtime, len(data), major, minor,
+		unix.Major(device), unix.Minor(device), len(name)+1, checksum, name)
+	for _, part := range [][]byte{header, data} {
+		_, _ = c.w.Write(part)
+		_, _ = c.w.Write(make([]byte, -len(part)&3))
+	}
+}

@@ -1,0 +1,108 @@
+package kernel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error) {
+	path, err := filepath.Abs(source)
+	if err != nil {
+		return nil, err
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if filepath.Base(path) == imageFile {
+		if k, err := readEntry(filepath.Dir(path)); err == nil {
+			return k, nil
+		}
+	}
+	found := packed{path, []string{filepath.Dir(path), filepath.Dir(filepath.Dir(path)), "/"}}
+	if info.IsDir() {
+		if found, err = findIn(path); err != nil {
+			return nil, err
+		}
+	}
+	return l.cached(ctx, found.identity(), func(tmp string) (packed, error) {
+		l.logf("unpacking the kernel in %s", source)
+		if !hasPrefix(found.image, debMagic) {
+			return found, nil
+		}
+		if err := extractDeb(ctx, found.image, tmp); err != nil {
+			return packed{}, err
+		}
+		return findIn(tmp)
+	})
+}
+
+// identity changes when the image does, or when modules are installed for it.
+func (p packed) identity() string {
+	id := stamp(p.image)
+	for _, dir := range p.moduleParents() {
+		id += stamp(dir)
+	}
+	return id
+}
+
+func stamp(path string) string {
+	info, err := os.Stat(path)
+	if err != nil {
+		return ""
+	}
+	return fmt.Sprintln(path, info.Size(), info.ModTime().UnixNano())
+}
+
+func hasPrefix(path, magic string) bool {
+	f, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	head := make([]byte, len(magic))
+	_, err = io.ReadFull(f, head)
+	return err == nil && string(head) == magic
+}
+
+// isImageName reports whether distributions give kernels such a path in a tree.
+func isImageName(path string) bool {
+	dir, name := filepath.Split(path)
+	for _, prefix := range []string{"vmlinuz", "vmlinux", "bzImage", "Image"} {
+		if strings.HasPrefix(name, prefix) && !strings.HasSuffix(name, ".h") {
+			inModules, _ := filepath.Match("lib/modules/*/", strings.TrimPrefix(dir, "usr/"))
+			return dir == "" || dir == "boot/" || inModules
+		}
+	}
+	return path == "kernel" // LinuxKit
+}
+
+// findIn finds the one kernel in a tree.
+func findIn(root string) (packed, error) {
+	for _, pattern := range []string{"boot/*", "*", "usr/lib/modules/*/*", "lib/modules/*/*"} {
+		var images []string
+		names, _ := filepath.Glob(filepath.Join(globEscape(root), pattern))
+		for _, path := range names {
+			name, _ := filepath.Rel(root, path)
+			if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() && isImageName(name) {
+				images = append(images, name)
+			}
+		}
+		if len(images) > 1 {
+			return packed{}, fmt.Errorf("it holds several kernels (%s): give one alone", strings.Join(images, ", "))
+		}
+		if len(images) == 1 {
+			return packed{filepath.Join(root, images[0]), []string{root}}, nil
+		}
+	}
+	return packed{}, errors.New("it holds no boot/vmlinuz or vmlinux (a meta-package only depends on the package that does)")
+}
+
+func globEscape(path string) string {
+	return strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`).Replace(path)
+}

@@ -1,0 +1,3 @@
+package platform
+
+func (p *Profile) findFirecracker(string) { p.Unusable["firecracker"] = p.NoKVM }

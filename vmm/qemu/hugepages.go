@@ -1,0 +1,58 @@
+package qemu
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// onFUSE reports whether path is served on demand, where a needless read may
+// be a download.
+func onFUSE(path string) bool {
+	var fs unix.Statfs_t
+	return unix.Statfs(path, &fs) == nil && fs.Type == unix.FUSE_SUPER_MAGIC
+}
+
+// withoutHugePages calls start on a thread whose children cannot mark a mapping
+// of the given size MADV_HUGEPAGE. QEMU marks guest RAM so and has no option
+// against it, and each fault on such a file mapping reads 2 MiB.
+func withoutHugePages(size int64, start func() (int, error)) (pid int, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread() // never unlocked, so the filter ends with the thread
+		if err = refuseHugePages(size); err != nil {
+			err = fmt.Errorf("turning huge pages off: %w", err)
+			return
+		}
+		pid, err = start()
+	}()
+	<-done
+	return pid, err
+}
+
+func refuseHugePages(size int64) error {
+	const (
+		load  = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS
+		equal = unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
+		// Offsets in struct seccomp_data; of the arguments, their low halves.
+		number, length, advice = 0, 24, 32
+	)
+	filter := []unix.SockFilter{
+		{Code: load, K: number}, {Code: equal, K: unix.SYS_MADVISE, Jf: 5},
+		{Code: load, K: advice}, {Code: equal, K: unix.MADV_HUGEPAGE, Jf: 3},
+		{Code: load, K: length}, {Code: equal, K: uint32(size), Jf: 1},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EINVAL)},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
+	}
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return err
+	}
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
+		return errno
+	}
+	return nil
+}
