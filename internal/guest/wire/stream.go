@@ -83,7 +83,7 @@ func (s *Stream) Close() error {
 	return nil
 }
 
-// Drop ends the stream without telling the peer, who is to close it.
+// Drop ends the stream without a frame, where both sides know that it is over.
 func (s *Stream) Drop() {
 	s.session.forget(s)
 	s.abort(io.ErrClosedPipe)
@@ -136,18 +136,3 @@ func (s *Stream) control(kind byte, value uint32) error {
 	return nil
 }
 
-// Splice copies between a and b until both directions have ended, then closes both.
-func Splice(a, b Conn) {
-	forward := func(dst, src Conn) {
-		if _, err := io.Copy(dst, src); err != nil {
-			// dst may be gone with replies still unread, so only src's writers are told.
-			_ = src.Close()
-		}
-		_ = dst.CloseWrite() // dst may be closed already
-	}
-	var wg sync.WaitGroup
-	wg.Go(func() { forward(a, b) })
-	forward(b, a)
-	wg.Wait()
-	_, _ = a.Close(), b.Close() // nothing is left to lose
-}

@@ -1,0 +1,138 @@
+// Package agent is the guest's PID 1. It mounts an unmodified image, reaps
+// orphans, and serves the host's requests.
+//
+// It must stay a static binary under cgo, so it imports neither net nor os/user.
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+type agent struct {
+	children *children
+	identity identity
+	mounts   mounts
+	network  network
+}
+
+// Run serves the host until the guest stops. It returns only on failure.
+func Run() error {
+	a := &agent{children: reapChildren()}
+	if err := startKernel(); err != nil {
+		return err
+	}
+	return acceptChannels(func(channel io.ReadWriteCloser) {
+		session := wire.NewSession(channel)
+		// The end of a channel is no fault: a snapshot closes it.
+		_ = session.Serve(func(stream *wire.Stream, request []byte) { a.accept(session, stream, request) })
+	})
+}
+
+// call is one request being served.
+type call struct {
+	*wire.Messages
+	stream *wire.Stream
+	args   []byte
+}
+
+// A handler returns its result, which may be nil.
+type handler func(a *agent, c *call) (wire.Record, error)
+
+// errSpliced says that a handler has answered and used the stream for plain bytes.
+var errSpliced = errors.New("stream spliced")
+
+func handlerFor(op wire.Op) handler {
+	switch op {
+	case wire.OpSetup:
+		return (*agent).setup
+	case wire.OpRenew:
+		return (*agent).renew
+	case wire.OpPark:
+		return (*agent).park
+	case wire.OpExec:
+		return (*agent).exec
+	case wire.OpDial:
+		return (*agent).dial
+	case wire.OpNetwork:
+		return (*agent).serveNetwork
+	case wire.OpPrepare:
+		return (*agent).prepare
+	case wire.OpExport:
+		return (*agent).export
+	case wire.OpImport:
+		return (*agent).importTree
+	case wire.OpLookup:
+		return (*agent).lookup
+	case wire.OpFlush:
+		return (*agent).flush
+	}
+	return nil
+}
+
+func capabilities() []string {
+	var names []string
+	for op := wire.OpSetup; handlerFor(op) != nil; op++ {
+		names = append(names, op.String())
+	}
+	return names
+}
+
+func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
+	op, args := wire.SplitRequest(request)
+	c := &call{Messages: wire.NewMessages(stream), stream: stream, args: args}
+	if op == wire.OpPark {
+		session.Silence(stream)
+	}
+	if op == wire.OpPark || op == wire.OpRenew {
+		// On either side of a snapshot, no other goroutine runs and no frame follows.
+		a.serve(op, c)
+		stream.Drop()
+		return
+	}
+	go func() {
+		defer stream.Close()
+		a.serve(op, c)
+	}()
+}
+
+func (a *agent) serve(op wire.Op, c *call) {
+	var result wire.Record
+	var err error
+	if handle := handlerFor(op); handle != nil {
+		result, err = handle(a, c)
+	} else {
+		err = fmt.Errorf("%s: %w", op, unix.ENOSYS)
+	}
+	// A reply that cannot be sent has nobody waiting for it.
+	switch {
+	case errors.Is(err, errSpliced):
+	case err != nil:
+		errno, _ := errors.AsType[syscall.Errno](err)
+		_ = c.Send(wire.KindError, wire.Encode(&wire.Failure{Message: err.Error(), Errno: uint32(errno)}))
+	case result != nil:
+		_ = c.Send(wire.KindDone, wire.Encode(result))
+	default:
+		_ = c.Send(wire.KindDone, nil)
+	}
+}
+
+// park leaves the disks whole, so that no clone repeats the warm-up's writes.
+func (a *agent) park(*call) (wire.Record, error) {
+	unix.Sync()
+	return nil, a.identity.mapFiles()
+}
+
+// flush is the orderly end of a guest whose drives will be read again.
+func (a *agent) flush(*call) (wire.Record, error) {
+	a.children.killAll()
+	err := a.mounts.undo()
+	unix.Sync()
+	return nil, err
+}

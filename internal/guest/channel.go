@@ -1,0 +1,64 @@
+package guest
+
+import (
+	"context"
+	"io"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+// Channel is the host's end of the one connection to an agent.
+type Channel struct {
+	*Client
+	session *wire.Session
+	done    chan struct{}
+	err     error
+}
+
+// NewChannel speaks the protocol on conn until either side closes it.
+func NewChannel(conn io.ReadWriteCloser) *Channel {
+	ch := &Channel{session: wire.NewSession(conn), done: make(chan struct{})}
+	ch.Client = NewClient(ch.Open)
+	go func() {
+		defer close(ch.done)
+		ch.err = ch.session.Serve(nil)
+	}()
+	return ch
+}
+
+// Open is the channel's Opener.
+func (ch *Channel) Open(_ context.Context, request []byte) (wire.Conn, error) {
+	stream, err := ch.session.Open(request)
+	if err != nil {
+		return nil, err
+	}
+	return stream, nil
+}
+
+// Network returns the stream of the guest's Ethernet frames.
+func (ch *Channel) Network(ctx context.Context) (io.ReadWriteCloser, error) {
+	return ch.Open(ctx, wire.Request(wire.OpNetwork, nil))
+}
+
+// Park ends every stream and returns when the guest is fit for a snapshot: its
+// disks are flushed, and nothing is in flight in either direction.
+func (ch *Channel) Park(ctx context.Context) error {
+	ch.session.Silence(nil)
+	stream, err := ch.session.Open(wire.Request(wire.OpPark, nil))
+	if err != nil {
+		return err
+	}
+	defer stream.Drop()
+	defer context.AfterFunc(ctx, stream.Drop)()
+	_, err = wire.NewMessages(stream).Expect(wire.KindDone)
+	return explain(ctx, wire.OpPark, err)
+}
+
+// Wait returns why the channel ended.
+func (ch *Channel) Wait() error {
+	<-ch.done
+	return ch.err
+}
+
+// Close ends the channel and all its streams.
+func (ch *Channel) Close() error { return ch.session.Close() }

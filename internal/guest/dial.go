@@ -1,0 +1,75 @@
+package guest
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+// DialStream connects to a TCP port on the guest's loopback. ctx bounds only the connecting.
+func (c *Client) DialStream(ctx context.Context, port int) (wire.Conn, error) {
+	if port < 1 || port > 65535 {
+		return nil, fmt.Errorf("port %d is not between 1 and 65535", port)
+	}
+	conn, err := c.open(ctx, wire.Request(wire.OpDial, &wire.Dial{Port: port}))
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	_, err = wire.NewMessages(conn).Expect(wire.KindDone)
+	if !stop() {
+		err = ctx.Err()
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, explain(ctx, wire.OpDial, err)
+	}
+	return conn, nil
+}
+
+// Dial is DialStream for callers that need deadlines.
+func (c *Client) Dial(ctx context.Context, port int) (net.Conn, error) {
+	stream, err := c.DialStream(ctx, port)
+	if err != nil {
+		return nil, err
+	}
+	if conn, ok := stream.(net.Conn); ok {
+		return conn, nil
+	}
+	near, far, err := socketPair()
+	if err != nil {
+		_ = stream.Close()
+		return nil, err
+	}
+	go wire.Splice(far, stream)
+	return near, nil
+}
+
+func socketPair() (a, b *net.UnixConn, err error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	var conns [2]*net.UnixConn
+	for i, fd := range fds {
+		f := os.NewFile(uintptr(fd), "guest port")
+		conn, e := net.FileConn(f)
+		_ = f.Close()
+		if e != nil {
+			err = e
+			continue
+		}
+		conns[i] = conn.(*net.UnixConn)
+	}
+	for _, conn := range conns {
+		if err != nil && conn != nil {
+			_ = conn.Close()
+		}
+	}
+	return conns[0], conns[1], err
+}
