@@ -1,0 +1,168 @@
+package registry
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/registry/internal/backend"
+)
+
+// Pushes and prunes keep out of each other's way by writing before they read.
+//
+// A push writes a lease on the blobs that it needs, then reads the prunes'
+// notices and waits out any that dooms one of them. Only then does it look for
+// what is missing. A prune writes a notice of the blobs that it means to
+// delete, then reads the leases and after them the tags, and spares whatever
+// they need. However the two interleave, one of them sees the other.
+
+const (
+	leaseVersion = 1
+	kindPush     = "push-"
+	kindPrune    = "prune-"
+	// pushLeaseTTL is also how long the uploads of a killed push are sure to
+	// wait for its retry.
+	pushLeaseTTL = 15 * time.Minute
+)
+
+// leaseRecord is a lease or a notice, as stored.
+type leaseRecord struct {
+	Version int             `json:"version"`
+	TTL     time.Duration   `json:"ttlNanos"`
+	Digests []digest.Digest `json:"digests"`
+}
+
+// lease is one that we hold. In a registry, which has no place for them, it
+// does nothing.
+type lease struct {
+	repo  *repository
+	store backend.Sweepable
+	id    string
+	ttl   time.Duration
+	stop  func()
+
+	mu      sync.Mutex
+	digests digestSet
+	renewed time.Time // when the last write that succeeded began
+	lapsed  bool
+}
+
+func (r *repository) newLease(ctx context.Context, kind string, ttl time.Duration) *lease {
+	l := &lease{repo: r, id: kind + rand.Text(), ttl: ttl, digests: digestSet{}}
+	l.store, _ = r.backend.(backend.Sweepable)
+	ctx, cancel := context.WithCancel(ctx)
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
+		for sleep(ctx, ttl/5) == nil {
+			if err := l.write(ctx, nil); err != nil && ctx.Err() == nil {
+				r.opts.Logf("%v", err)
+			}
+		}
+	})
+	l.stop = func() { cancel(); renewing.Wait() }
+	return l
+}
+
+// write adds digests to the lease, and renews it.
+func (l *lease) write(ctx context.Context, digests []digest.Digest) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, d := range digests {
+		l.digests.add(d)
+	}
+	if l.store == nil || len(l.digests) == 0 {
+		return nil
+	}
+	data, err := json.Marshal(leaseRecord{Version: leaseVersion, TTL: l.ttl, Digests: l.digests.list()})
+	if err != nil {
+		return err
+	}
+	began := time.Now()
+	if err := l.repo.retry(ctx, "writing a lease", func() error { return l.store.PutLease(ctx, l.id, data) }); err != nil {
+		return err
+	}
+	l.lapsed = l.lapsed || !l.renewed.IsZero() && time.Since(l.renewed) > l.ttl
+	l.renewed = began
+	return nil
+}
+
+// holdsFor reports whether the lease has never lapsed, and will last d longer.
+func (l *lease) holdsFor(d time.Duration) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return !l.lapsed && time.Since(l.renewed)+d < l.ttl
+}
+
+// protect returns once no prune can delete digests, until release.
+func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
+	if err := l.write(ctx, digests); err != nil || l.store == nil {
+		return err
+	}
+	for waits := 1; ; waits++ {
+		doomed, _, err := l.repo.leased(ctx, kindPrune)
+		if err != nil || !slices.ContainsFunc(digests, func(d digest.Digest) bool { return doomed[d] }) {
+			return err
+		}
+		if waits == 1 {
+			l.repo.opts.Logf("waiting for a prune of %s to finish", l.repo.ref.Repository())
+		}
+		if err := sleep(ctx, l.repo.delay(min(waits, 5))); err != nil {
+			return err
+		}
+	}
+}
+
+// release ends the lease, even after ctx has. Should that fail, it expires.
+func (l *lease) release(ctx context.Context) {
+	l.stop()
+	if l.store == nil || len(l.digests) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+	defer cancel()
+	if err := l.repo.deleteLease(ctx, l.id); err != nil && !errors.Is(err, ErrDenied) {
+		l.repo.opts.Logf("%v; it expires in %v", err, l.ttl)
+	}
+}
+
+func (r *repository) deleteLease(ctx context.Context, id string) error {
+	return r.retry(ctx, "ending a lease", func() error { return r.backend.(backend.Sweepable).DeleteLease(ctx, id) })
+}
+
+// leased returns the digests in the live leases of a kind, and the ids of the
+// expired ones.
+func (r *repository) leased(ctx context.Context, kind string) (digests digestSet, expired []string, err error) {
+	store, ok := r.backend.(backend.Sweepable)
+	if !ok {
+		return digestSet{}, nil, nil
+	}
+	var leases []backend.Lease
+	err = r.retry(ctx, "reading leases", func() error {
+		leases, err = store.Leases(ctx, kind)
+		return err
+	})
+	digests = digestSet{}
+	for _, lease := range leases {
+		var record leaseRecord
+		readable := json.Unmarshal(lease.Data, &record) == nil && record.Version == leaseVersion
+		switch {
+		case lease.Age > pushLeaseTTL || readable && lease.Age > record.TTL:
+			expired = append(expired, lease.ID)
+		case !readable:
+			return nil, nil, backend.Temporary(fmt.Errorf(
+				"lease %s in %s is damaged, or from a later release: upgrade sbxkit, or wait for it to expire", lease.ID, r.ref.Repository()))
+		default:
+			for _, d := range record.Digests {
+				digests.add(d)
+			}
+		}
+	}
+	return digests, expired, err
+}

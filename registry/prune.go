@@ -1,0 +1,5 @@
+package registry
+
+import "context"
+
+func (r *repository) trimLocal(context.Context) {}
