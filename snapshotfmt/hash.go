@@ -1,3 +1,192 @@
 package snapshotfmt
 
-const hashSize = 16
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+
+	"github.com/opencontainers/go-digest"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/sparse"
+)
+
+const (
+	hashSize = 16
+	// scanPages is read at a time: little enough to stay in the CPU's cache.
+	scanPages = 64
+)
+
+// pageHash is the first 128 bits of a page's SHA-256.
+type pageHash [hashSize]byte
+
+// scannedFile is an open file with the hashes of its non-zero pages.
+type scannedFile struct {
+	*os.File
+	info   os.FileInfo
+	pages  []uint32 // ascending
+	hashes []pageHash
+}
+
+// Verify hashes the bundle's files and compares them with its config, which
+// must come from a template. It finds a changed byte and a file from another
+// build alike.
+func (b *Bundle) Verify(ctx context.Context) error {
+	for _, name := range fileNames {
+		f, err := scanFile(ctx, name, b.Path(name))
+		if err != nil {
+			return err
+		}
+		f.Close()
+		if err := f.matches(name, b.Config.Files[name]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *scannedFile) matches(name string, want File) error {
+	if got := f.identity(); got != want {
+		return corruptf("%s is not this template's %s: its digest is %s, not %s (a snapshot's memory and disks work only together)",
+			f.Name(), name, got.Digest, want.Digest)
+	}
+	return nil
+}
+
+func (f *scannedFile) identity() File {
+	sum := sha256.New()
+	sum.Write(binary.LittleEndian.AppendUint64(nil, uint64(f.info.Size())))
+	var record [4 + hashSize]byte
+	for i, page := range f.pages {
+		binary.LittleEndian.PutUint32(record[:], page)
+		copy(record[4:], f.hashes[i][:])
+		sum.Write(record[:])
+	}
+	return File{Size: f.info.Size(), Digest: digest.NewDigest(digest.SHA256, sum), Data: int64(len(f.pages)) * PageSize}
+}
+
+// scanFile opens and hashes a file, on every core. The caller closes it.
+func scanFile(ctx context.Context, name, path string) (*scannedFile, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("reading %s: %w", name, err)
+	}
+	f := &scannedFile{File: file}
+	if f.info, err = file.Stat(); err == nil {
+		err = checkFileSize(name, f.info.Size())
+	}
+	if err == nil {
+		err = f.scan(ctx)
+	}
+	if err != nil {
+		file.Close()
+		return nil, fmt.Errorf("reading %s: %w", name, err)
+	}
+	return f, nil
+}
+
+// section is the part of a file that one worker hashes at a time.
+type section struct {
+	first, end int64
+	pages      []uint32
+	hashes     []pageHash
+}
+
+func (f *scannedFile) scan(ctx context.Context) error {
+	sections, err := f.sections()
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	workers := min(runtime.GOMAXPROCS(0), len(sections))
+	for worker := range workers {
+		group.Go(func() error {
+			buf := make([]byte, scanPages*PageSize)
+			for i := worker; i < len(sections) && ctx.Err() == nil; i += workers {
+				if err := f.hashSection(&sections[i], buf); err != nil {
+					return err
+				}
+			}
+			return ctx.Err()
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	total := 0
+	for _, s := range sections {
+		total += len(s.pages)
+	}
+	f.pages, f.hashes = make([]uint32, 0, total), make([]pageHash, 0, total)
+	for _, s := range sections {
+		f.pages, f.hashes = append(f.pages, s.pages...), append(f.hashes, s.hashes...)
+	}
+	return nil
+}
+
+func (f *scannedFile) sections() ([]section, error) {
+	const sectionPages = 16 * scanPages
+	var sections []section
+	var next int64 // holes may be smaller than a page, so two ranges can share one
+	for r, err := range sparse.Data(f.File) {
+		if err != nil {
+			return nil, err
+		}
+		end := pagesIn(min(r.End(), f.info.Size()))
+		for first := max(next, r.Offset/PageSize); first < end; first += sectionPages {
+			sections = append(sections, section{first: first, end: min(first+sectionPages, end)})
+		}
+		next = end
+	}
+	return sections, nil
+}
+
+func (f *scannedFile) hashSection(s *section, buf []byte) error {
+	var zero [PageSize]byte
+	for first := s.first; first < s.end; first += scanPages {
+		data := buf[:min(scanPages, s.end-first)*PageSize]
+		if err := readPages(f.File, f.info.Size(), first, data); err != nil {
+			return err
+		}
+		page := uint32(first)
+		for content := range slices.Chunk(data, PageSize) {
+			if !bytes.Equal(content, zero[:]) {
+				if s.pages == nil {
+					room := s.end - int64(page)
+					s.pages, s.hashes = make([]uint32, 0, room), make([]pageHash, 0, room)
+				}
+				sum := sha256.Sum256(content)
+				s.pages, s.hashes = append(s.pages, page), append(s.hashes, pageHash(sum[:hashSize]))
+			}
+			page++
+		}
+	}
+	return nil
+}
+
+// unchanged reports an error if the file was written to since its scan, which
+// would store pages under other pages' hashes.
+func (f *scannedFile) unchanged() error {
+	now, err := f.Stat()
+	if err == nil && (now.Size() != f.info.Size() || !now.ModTime().Equal(f.info.ModTime())) {
+		err = fmt.Errorf("%s changed while it was being packed", f.Name())
+	}
+	return err
+}
+
+// readPages fills buf from a file of the given size, padding its last page.
+func readPages(f *os.File, size, first int64, buf []byte) error {
+	n := min(int64(len(buf)), size-first*PageSize)
+	clear(buf[n:])
+	if _, err := f.ReadAt(buf[:n], first*PageSize); err != nil {
+		return fmt.Errorf("reading page %d of %s: %w", first, f.Name(), err)
+	}
+	return nil
+}
+
+func pagesIn(size int64) int64 { return (size + PageSize - 1) / PageSize }

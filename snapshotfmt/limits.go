@@ -15,14 +15,15 @@ const (
 const (
 	maxConfigSize       = 1 << 20
 	maxIndexSize        = 128 << 20 // stored or decoded
-	maxInventorySize    = 512 << 20 // decoded; stored, as the index
+	maxInventorySize    = 256 << 20 // decoded; stored, as the index
 	maxInventoryEntries = 1 << 21
 	maxMemorySize       = 1 << 40
 	maxFileSize         = 1 << 43
 	maxDataPages        = 1 << 25 // non-zero pages in all four files: 128 GiB
 	maxSlots            = 1 << 25
 	maxFrames           = 1 << 20
-	maxExtents          = 1 << 23 // in all four files; and again in the hot set
+	maxExtents          = 1 << 23 // in all four files
+	maxHotExtents       = 1 << 21
 	maxFramePages       = 256
 	maxFrameSize        = maxFramePages*PageSize + 1024 // stored
 	maxPacks            = (MaxLayers - 2) / 2           // each has a layer of page hashes too

@@ -1,0 +1,229 @@
+package snapshotfmt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"runtime"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	mostRequests = 32
+	// missSize is how much a miss reads. What follows a page in its pack is
+	// often needed next, and a round trip costs as much as megabytes do.
+	missSize = 512 << 10
+	// localRunFrames are copied from seeds at a time.
+	localRunFrames = 64
+)
+
+var (
+	fillShape       = runShape{gap: 128 << 10, size: 16 << 20}
+	backgroundShape = runShape{gap: 128 << 10, size: 4 << 20}
+)
+
+// flight is a frame on its way. err is set before landed is closed.
+type flight struct {
+	landed chan struct{}
+	err    error
+}
+
+// Fetch returns once the given bytes of the named file have been written.
+func (u *Unpacker) Fetch(ctx context.Context, name string, offset, length int64) error {
+	file := fileID(name)
+	if file < 0 || offset < 0 || length < 0 || offset > maxFileSize {
+		return fmt.Errorf("a template has no %d bytes at %d in %q", length, offset, name)
+	}
+	if u.have[file] || length == 0 {
+		return nil
+	}
+	var frames []int
+	for i := range u.ix.pieces(file, offset/PageSize, pagesIn(offset+min(length, maxFileSize))) {
+		frames = append(frames, i)
+	}
+	slices.Sort(frames)
+	return u.fetchNow(ctx, slices.Compact(frames))
+}
+
+// FetchHot returns once the vmstate, the scratch disk and the hot set have been
+// written. It reads them in a few large requests.
+func (u *Unpacker) FetchHot(ctx context.Context) error {
+	var frames []int
+	for i, hot := range u.ix.hotFrames() {
+		if hot {
+			frames = append(frames, i)
+		}
+	}
+	return u.fetchNow(ctx, frames)
+}
+
+func (u *Unpacker) fetchNow(ctx context.Context, frames []int) error {
+	u.mu.Lock()
+	frames = slices.DeleteFunc(frames, func(i int) bool { return u.done[i] })
+	if len(frames) == 0 {
+		u.mu.Unlock()
+		return nil
+	}
+	u.urgent.Add(1)
+	defer u.urgent.Add(-1)
+	flights, err := u.launch(frames, u.runAround)
+	u.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return await(ctx, flights)
+}
+
+// runAround chooses what to read along with a frame that is needed now.
+func (u *Unpacker) runAround(frame int) run {
+	r := run{frame, frame + 1}
+	if !u.isRemote[frame] {
+		return r
+	}
+	for _, hot := range u.hotRuns {
+		if hot.first <= frame && frame < hot.end {
+			return hot
+		}
+	}
+	end := u.ix.packs[u.ix.frames[frame].pack].end
+	for r.end < end && u.mustDownload(r.end) && u.flights[r.end] == nil && u.ix.runSize(run{frame, r.end + 1}) <= missSize {
+		r.end++
+	}
+	return r
+}
+
+// Fill returns once the files are whole.
+func (u *Unpacker) Fill(ctx context.Context) error {
+	shape, workers := fillShape, min(max(6, 2*runtime.GOMAXPROCS(0)), mostRequests/2)
+	if u.opts.Background {
+		shape, workers = backgroundShape, 2
+	}
+	u.mu.Lock()
+	err := u.readJournal()
+	runs := append(u.ix.runs(shape, u.mustDownload), u.localRuns()...)
+	u.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	for _, r := range runs {
+		group.Go(func() error { return u.fillRun(groupCtx, r) })
+	}
+	return group.Wait()
+}
+
+func (u *Unpacker) localRuns() []run {
+	var runs []run
+	for i := range u.ix.frames {
+		if u.done[i] || u.isRemote[i] {
+			continue
+		}
+		if n := len(runs) - 1; n >= 0 && i-runs[n].first < localRunFrames {
+			runs[n].end = i + 1
+		} else {
+			runs = append(runs, run{i, i + 1})
+		}
+	}
+	return runs
+}
+
+func (u *Unpacker) fillRun(ctx context.Context, r run) error {
+	for u.opts.Background && u.urgent.Load() > 0 && ctx.Err() == nil {
+		time.Sleep(5 * time.Millisecond)
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	var frames []int
+	for i := r.first; i < r.end; i++ {
+		if u.isRemote[i] == u.isRemote[r.first] {
+			frames = append(frames, i)
+		}
+	}
+	u.mu.Lock()
+	flights, err := u.launch(frames, func(int) run { return r })
+	u.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return await(ctx, flights)
+}
+
+// launch returns the flights of those frames that are not done, and starts the
+// ones that are missing, each with the rest of its run. The caller holds mu.
+func (u *Unpacker) launch(frames []int, runOf func(frame int) run) ([]*flight, error) {
+	if err := errors.Join(u.ctx.Err(), u.readJournal()); err != nil {
+		return nil, err
+	}
+	var flights []*flight
+	for _, frame := range frames {
+		if u.done[frame] {
+			continue
+		}
+		if u.flights[frame] == nil {
+			var claimed []int
+			for r := runOf(frame); r.first < r.end; r.first++ {
+				if i := r.first; !u.done[i] && u.flights[i] == nil && u.isRemote[i] == u.isRemote[frame] {
+					u.flights[i] = &flight{landed: make(chan struct{})}
+					claimed = append(claimed, i)
+				}
+			}
+			u.transfers.Go(func() { u.transfer(claimed) })
+		}
+		flights = append(flights, u.flights[frame])
+	}
+	return flights, nil
+}
+
+func await(ctx context.Context, flights []*flight) error {
+	for _, f := range flights {
+		if _, err := receive(ctx, f.landed); err != nil {
+			return err
+		}
+		if f.err != nil {
+			return f.err
+		}
+	}
+	return nil
+}
+
+// land ends a frame's flight. After an error, a later call may try it again.
+func (u *Unpacker) land(frame int, err error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	f := u.flights[frame]
+	u.flights[frame], f.err = nil, err
+	if err == nil {
+		u.done[frame] = true
+	}
+	if err == nil && u.isRemote[frame] {
+		u.downloaded += int64(u.ix.frames[frame].size)
+		if u.opts.Progress != nil {
+			u.opts.Progress(u.downloaded, u.total)
+		}
+	}
+	close(f.landed)
+}
+
+func (u *Unpacker) mustDownload(frame int) bool { return u.isRemote[frame] && !u.done[frame] }
+
+// readJournal learns what earlier or concurrent processes have written.
+func (u *Unpacker) readJournal() error {
+	if u.opts.Journal == nil {
+		return nil
+	}
+	marks := make([]byte, len(u.done))
+	n, err := u.opts.Journal.ReadAt(marks, 0)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return fmt.Errorf("reading the journal: %w", err)
+	}
+	for i, mark := range marks[:n] {
+		u.done[i] = u.done[i] || mark == 1
+	}
+	return nil
+}

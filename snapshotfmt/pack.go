@@ -1,0 +1,175 @@
+package snapshotfmt
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// PackOptions are all optional.
+type PackOptions struct {
+	// Hot is stored together, after the vmstate and the scratch disk.
+	Hot HotSet
+	// Base has packs to refer to, in place of storing their pages again.
+	Base *Base
+	// Inventory lists what the root filesystem holds.
+	Inventory *Inventory
+	// Progress is told how many bytes of new pages have been compressed.
+	Progress func(done, total int64)
+}
+
+// Packed is a template whose blobs are stored, and whose manifest is not yet.
+type Packed struct {
+	Manifest []byte
+	Digest   digest.Digest
+	Stats    Stats
+	// Inherited lists the base's blobs that the manifest needs. The sink was not
+	// given them.
+	Inherited []ocispec.Descriptor
+}
+
+// Pack writes a bundle's blobs to sink. The same input gives the same bytes. If
+// the bundle's config already identifies its files, they must match.
+func Pack(ctx context.Context, bundle *Bundle, sink Sink, opts PackOptions) (*Packed, error) {
+	if bundle.Config == nil {
+		return nil, errors.New("packing: the bundle has no config")
+	}
+	var files [fileCount]*scannedFile
+	for id, name := range fileNames {
+		f, err := scanFile(ctx, name, bundle.Path(name))
+		if err != nil {
+			return nil, err
+		}
+		defer f.Close()
+		files[id] = f
+	}
+	p := &packer{sink: sink, opts: opts}
+	if err := p.makeConfig(*bundle.Config, files); err != nil {
+		return nil, err
+	}
+	if err := p.writePacks(ctx, files); err != nil {
+		return nil, err
+	}
+	for _, f := range files {
+		if err := f.unchanged(); err != nil {
+			return nil, err
+		}
+	}
+	return p.finish(ctx)
+}
+
+type packer struct {
+	sink Sink
+	opts PackOptions
+
+	config    *Config
+	rawConfig []byte
+	ix        index
+	layers    []ocispec.Descriptor // each pack, then its hashes
+	inherited int                  // how many of the first layers are
+}
+
+func (p *packer) makeConfig(config Config, files [fileCount]*scannedFile) (err error) {
+	recorded := config.Files
+	config.FormatVersion, config.Files = Version, make(map[string]File)
+	for id, name := range fileNames {
+		if want, ok := recorded[name]; ok {
+			if err := files[id].matches(name, want); err != nil {
+				return err
+			}
+		}
+		config.Files[name] = files[id].identity()
+	}
+	if p.rawConfig, err = json.Marshal(config); err != nil {
+		return fmt.Errorf("encoding the config: %w", err)
+	}
+	if p.config, err = ParseConfig(p.rawConfig); err != nil {
+		return err
+	}
+	return checkHotSet(p.opts.Hot, p.config)
+}
+
+func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) error {
+	plan := newPlan(files, p.opts.Hot)
+	if base := p.opts.Base; base != nil {
+		p.adoptPacks(plan, base, plan.inherit(base))
+	}
+	plan.ids = nil // the largest thing on the heap, and done with
+
+	w := &packWriter{plan: plan, ix: &p.ix, sink: p.sink, progress: p.opts.Progress}
+	if err := w.write(ctx, plan.streams()); err != nil {
+		return err
+	}
+	for _, pair := range w.layers[p.inherited/2 : len(p.ix.packs)] {
+		p.layers = append(p.layers, pair[:]...)
+	}
+	for file := range fileCount {
+		p.ix.files[file] = plan.extents(file)
+	}
+	p.ix.hot = p.opts.Hot
+	return nil
+}
+
+// adoptPacks starts the index with some of the base's packs, and renumbers the
+// slots of the pages in them.
+func (p *packer) adoptPacks(plan *plan, base *Base, packs []int) {
+	shift := make([]uint32, len(base.ix.packs))
+	for _, pack := range packs {
+		first, _ := base.ix.packSlots(pack)
+		shift[pack] = first - p.ix.slots()
+		p.ix.addPack(true)
+		entry := base.ix.packs[pack]
+		for _, f := range base.ix.frames[entry.first:entry.end] {
+			p.ix.addFrame(f.sum, f.size, f.pages)
+		}
+		for _, d := range []ocispec.Descriptor{base.manifest.packs[pack], base.manifest.hashes[pack]} {
+			p.layers = append(p.layers, ocispec.Descriptor{MediaType: d.MediaType, Digest: d.Digest, Size: d.Size})
+		}
+	}
+	p.inherited = len(p.layers)
+	for i := range plan.contents {
+		if c := &plan.contents[i]; c.inherited {
+			c.slot -= shift[base.ix.frames[c.baseFrame].pack]
+		}
+	}
+}
+
+// finish stores the small blobs, and reads back what it encoded, so that every
+// check of a reader holds for a writer too.
+func (p *packer) finish(ctx context.Context) (*Packed, error) {
+	rawIndex := p.ix.encode(p.config)
+	storedIndex, err := compressIndex(rawIndex)
+	if err != nil {
+		return nil, err
+	}
+	layers := append([]ocispec.Descriptor{describe(MediaTypeIndex, storedIndex)}, p.layers...)
+	if p.opts.Inventory != nil {
+		desc, err := p.opts.Inventory.store(ctx, p.sink)
+		if err != nil {
+			return nil, err
+		}
+		layers = append(layers, desc)
+	}
+	raw, err := encodeManifest(p.config, p.rawConfig, layers)
+	if err != nil {
+		return nil, err
+	}
+	manifest, err := ParseManifest(raw)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := decodeIndex(rawIndex, manifest); err != nil {
+		return nil, fmt.Errorf("writing the index: %w", err)
+	}
+	if _, err := putBlob(ctx, p.sink, MediaTypeIndex, storedIndex); err != nil {
+		return nil, err
+	}
+	if _, err := putBlob(ctx, p.sink, MediaTypeConfig, p.rawConfig); err != nil {
+		return nil, err
+	}
+	return &Packed{Manifest: raw, Digest: manifest.Digest, Stats: p.ix.stats(manifest), Inherited: p.layers[:p.inherited]}, nil
+}
