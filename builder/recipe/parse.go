@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/internal/yamlfile"
 )
@@ -219,7 +220,8 @@ func (p *parser) network(n yamlfile.Node) error {
 }
 
 func parseAllowed(entry string) (string, error) {
-	return nonEmpty(entry)
+	entry = strings.TrimSpace(entry)
+	return entry, egress.Policy{Allow: []string{entry}}.Validate()
 }
 
 func (p *parser) parseCPUTemplate(s string) (string, error) {

@@ -174,6 +174,7 @@ var broken = []struct {
 	{line: "env: {A=b: c}", want: `cannot be set as a variable`},
 	{line: "env: {A: [b]}", want: `env.A: want a single value, not a list`},
 	{line: "network: host", want: `"host" is not a setting`},
+	{line: "allow: ['example.test:99999']", want: `allow: allowlist entry "example.test:99999"`, deep: true},
 	{line: "network: [none]", want: `cannot be part of a list`, deep: true},
 	{line: "start: {run: x, timeout: 1m}", want: `set one under "ready"`},
 	{line: "ready: {timeout: 1m}", want: `there is nothing to wait for`},

@@ -66,7 +66,7 @@ jobs:
         run: |
           build() {
             sbxbuild build "templates/$TEMPLATE" --push "$REF" --no-base="$FRESH" \
-              --vmm firecracker --for "$PROFILE" --sign-key <(printenv SIGNING_KEY) \
+              --vmm firecracker --for "$PROFILE" --sign-key env://SIGNING_KEY \
               --verify --max-restore 1s --max-size 2GiB --timeout 1h \
               --report report.html --report report.json
           }
