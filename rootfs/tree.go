@@ -37,6 +37,7 @@ func Load(ctx context.Context, spoolDir string, layers []Layer) (*Tree, error) {
 	if err != nil {
 		return nil, err
 	}
+	spool.Abandon()
 	store, err := ext4.NewWriter(spool.File, ext4.Options{})
 	f := newFlattener(store, Options{})
 	if err == nil {
@@ -105,11 +106,14 @@ func (t *Tree) ReadLink(name string) (string, error) {
 	return found.node().Target, nil
 }
 
-// SameFile reports whether two names exist and are hard links to one file.
-func (t *Tree) SameFile(a, b string) bool {
-	first, errA := t.find("lstat", a, locate)
-	second, errB := t.find("lstat", b, locate)
-	return errA == nil && errB == nil && first.node() == second.node()
+// Identity returns a map key that the hard links to one file share, or nil if
+// name does not exist.
+func (t *Tree) Identity(name string) any {
+	found, err := t.find("lstat", name, locate)
+	if err != nil {
+		return nil
+	}
+	return found.node()
 }
 
 // ReadDir lists a directory, sorted by name.

@@ -84,11 +84,18 @@ func (f *File) Replace(path string) error {
 	return os.Rename(f.temp, path)
 }
 
-// Close closes the file.
-func (f *File) Close() error {
+// Abandon says that the file will never be named, so that not even Close is
+// needed for it to go.
+func (f *File) Abandon() {
 	if f.temp != "" {
 		os.Remove(f.temp)
+		f.temp = ""
 	}
+}
+
+// Close closes the file.
+func (f *File) Close() error {
+	f.Abandon()
 	return f.File.Close()
 }
 
