@@ -1,0 +1,238 @@
+// Package pool keeps members of the newest working version warm, and hands each
+// out once. It knows nothing of sandboxes, so that its timing can be tested.
+package pool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+)
+
+// ErrClosed means that the pool has been closed.
+var ErrClosed = errors.New("the pool is closed")
+
+// Member is one warm thing.
+type Member interface {
+	// Ended is closed when the member has died or been discarded.
+	Ended() <-chan struct{}
+	// Discard ends the member.
+	Discard()
+}
+
+// Version makes members.
+type Version[M Member] interface {
+	ID() string
+	Warm(ctx context.Context) (M, error)
+	// Release is called once, when no more members will be made.
+	Release()
+}
+
+// Stats describes a pool at one moment.
+type Stats struct {
+	Version string
+	// Idle members wait for a claim. Stale counts those of an older version.
+	Size, Idle, Stale int
+	// Filled says that the pool has a version and has reached its size once.
+	Filled bool
+	// Hits and Misses count claims that found a member waiting, and that did not.
+	Hits, Misses int64
+	// Failures counts members that could not be made, or died while idle.
+	Failures int64
+	// Err is why the last member could not be made, until one is.
+	Err error
+}
+
+// Pool is safe for concurrent use.
+type Pool[M Member] struct {
+	logf    func(format string, args ...any)
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	mu      sync.Mutex
+	changed chan struct{} // closed and replaced on every change
+	closed  bool
+	current *generation[M]
+	idle    []*waiting[M] // oldest first
+	warming int
+	claims  int       // in progress
+	calmAt  time.Time // when the last claim's caller has had its head start
+	retry   backoff
+	stats   Stats
+}
+
+// generation counts a version's users, so that it is released after the last.
+type generation[M Member] struct {
+	Version[M]
+	users int
+}
+
+type waiting[M Member] struct {
+	member  M
+	version string
+	taken   chan struct{}
+}
+
+// New returns an empty pool, which fills once Roll has given it a version. Up
+// to workers members are made at once.
+func New[M Member](size, workers int, logf func(format string, args ...any)) *Pool[M] {
+	ctx, cancel := context.WithCancel(context.Background())
+	p := &Pool[M]{logf: logf, cancel: cancel, changed: make(chan struct{}), stats: Stats{Size: size}}
+	for range workers {
+		p.running.Go(func() { p.refill(ctx) })
+	}
+	return p
+}
+
+// Roll makes v the pool's version, once it has made one member of it. Until
+// then, and if that fails, the old version goes on serving. Older members are
+// then replaced one by one. The pool releases v in every case.
+func (p *Pool[M]) Roll(ctx context.Context, v Version[M]) error {
+	if p.Stats().Version == v.ID() {
+		v.Release()
+		return nil
+	}
+	first, err := v.Warm(ctx)
+	if err != nil {
+		v.Release()
+		p.update(func() { p.stats.Failures++ })
+		return fmt.Errorf("warming %s: %w", v.ID(), err)
+	}
+	old := &generation[M]{v, 1}
+	p.update(func() {
+		if err = ErrClosed; !p.closed {
+			p.current, old, err = old, p.current, nil
+			p.stats.Version, p.stats.Err, p.retry = v.ID(), nil, backoff{}
+		}
+		p.admit(first, v.ID())
+	})
+	p.drop(old)
+	return err
+}
+
+// Claim takes a member, newest version first, or makes one if none waits, and
+// runs prepare on it. A member that prepare fails on is discarded; if it turns
+// out to have died, another takes its place.
+func (p *Pool[M]) Claim(ctx context.Context, prepare func(M) error) (member M, hit bool, err error) {
+	p.update(func() { p.claims++ })
+	defer p.update(func() { p.claims, p.calmAt = p.claims-1, time.Now().Add(headStart) })
+	for {
+		if member, hit, err = p.take(ctx); err != nil {
+			return member, false, err
+		}
+		if err = prepare(member); err == nil {
+			return member, hit, nil
+		}
+		member.Discard()
+		if !hit || !errors.Is(err, ErrDead) {
+			var none M
+			return none, false, err
+		}
+		p.update(func() { p.stats.Failures++ })
+	}
+}
+
+// ErrDead is what prepare's error wraps when the member had died before it ran.
+var ErrDead = errors.New("it had ended while it waited")
+
+func (p *Pool[M]) take(ctx context.Context) (member M, hit bool, err error) {
+	var from *generation[M]
+	p.update(func() {
+		switch {
+		case p.closed:
+			err = ErrClosed
+		case p.current == nil:
+			err = errors.New("the pool has no version yet")
+		case len(p.idle) > 0:
+			member, hit = p.remove(max(0, slices.IndexFunc(p.idle, p.isCurrent))), true
+			p.stats.Hits++
+		default:
+			from = p.current
+			from.users++
+			p.stats.Misses++
+		}
+	})
+	if from != nil {
+		defer p.drop(from)
+		member, err = from.Warm(ctx)
+	}
+	return member, hit, err
+}
+
+// Resize changes how many members wait.
+func (p *Pool[M]) Resize(size int) {
+	p.update(func() {
+		p.stats.Size = size
+		p.trim()
+	})
+}
+
+// Stats describes the pool now.
+func (p *Pool[M]) Stats() Stats {
+	stats, _ := p.watch()
+	return stats
+}
+
+func (p *Pool[M]) watch() (Stats, <-chan struct{}) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	stats := p.stats
+	if stats.Idle, stats.Stale = len(p.idle), len(p.idle)-p.fresh(); p.closed {
+		stats.Err = ErrClosed
+	}
+	return stats, p.changed
+}
+
+// Wait returns when the pool is full of its current version, or a member could
+// not be made.
+func (p *Pool[M]) Wait(ctx context.Context) error {
+	for {
+		stats, changed := p.watch()
+		if stats.Err != nil || stats.Version != "" && stats.Idle-stats.Stale >= stats.Size {
+			return stats.Err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// Close discards every waiting member. Claimed ones are their callers'.
+func (p *Pool[M]) Close() {
+	var last *generation[M]
+	p.update(func() {
+		p.closed, last, p.current = true, p.current, nil
+		p.trim()
+	})
+	p.cancel()
+	p.running.Wait()
+	p.drop(last)
+}
+
+func (p *Pool[M]) update(change func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	change()
+	if p.current != nil && len(p.idle) >= p.stats.Size {
+		p.stats.Filled = true
+	}
+	close(p.changed)
+	p.changed = make(chan struct{})
+}
+
+func (p *Pool[M]) drop(g *generation[M]) {
+	if g == nil {
+		return
+	}
+	p.mu.Lock()
+	g.users--
+	last := g.users == 0
+	p.mu.Unlock()
+	if last {
+		g.Release()
+	}
+}
