@@ -1,0 +1,82 @@
+// Package workdir gives a build a scratch directory that does not outlive the
+// next build, however this one ends.
+package workdir
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Dir is a directory that is locked for as long as its process lives.
+type Dir struct {
+	Path string
+	lock *os.File
+}
+
+// New makes a directory in parent, and removes those that nobody holds.
+func New(ctx context.Context, parent string) (*Dir, error) {
+	if err := os.MkdirAll(parent, 0o700); err != nil {
+		return nil, err
+	}
+	// Else another build could sweep ours away before we have locked it.
+	guard, err := Lock(ctx, parent, nil)
+	if err != nil {
+		return nil, err
+	}
+	defer guard.Close()
+	sweep(parent)
+	path, err := os.MkdirTemp(parent, "")
+	if err != nil {
+		return nil, err
+	}
+	lock, err := Lock(ctx, path, nil)
+	if err != nil {
+		return nil, err
+	}
+	return &Dir{path, lock}, nil
+}
+
+// Close removes the directory.
+func (d *Dir) Close() error { return errors.Join(os.RemoveAll(d.Path), d.lock.Close()) }
+
+func sweep(parent string) {
+	impatient, cancel := context.WithCancel(context.Background())
+	cancel()
+	entries, _ := os.ReadDir(parent)
+	for _, entry := range entries {
+		path := filepath.Join(parent, entry.Name())
+		if lock, err := Lock(impatient, path, nil); err == nil {
+			_ = (&Dir{path, lock}).Close() // the next sweep tries again
+		}
+	}
+}
+
+// Lock opens a file or directory and locks it until the result is closed. If
+// another holds it, Lock calls waiting, unless that is nil, and waits.
+func Lock(ctx context.Context, path string, waiting func()) (*os.File, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	for {
+		err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if err == nil {
+			return file, nil
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) || ctx.Err() != nil {
+			file.Close()
+			return nil, &os.PathError{Op: "locking", Path: path, Err: cmp.Or(context.Cause(ctx), err)}
+		}
+		if waiting != nil {
+			waiting()
+			waiting = nil
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+}
