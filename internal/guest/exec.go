@@ -28,6 +28,8 @@ type Command struct {
 	// KeepRunning lets the program outlive Exec, and a snapshot. Its later
 	// output is discarded. Otherwise it is killed if Exec returns early.
 	KeepRunning bool
+	// Started, if set, is called once a KeepRunning program is running.
+	Started func()
 	// MaxOutput, if not zero, ends a program that writes more bytes than this.
 	MaxOutput int64
 }
@@ -142,6 +144,11 @@ func receiveOutput(m *wire.Messages, cmd *Command, unacknowledged <-chan struct{
 			}
 			if excess > 0 {
 				return fmt.Errorf("%w of %d bytes", ErrOutputLimit, cmd.MaxOutput)
+			}
+		case wire.KindStarted:
+			if cmd.Started != nil {
+				cmd.Started()
+				cmd.Started = nil
 			}
 		case wire.KindAck:
 			select {

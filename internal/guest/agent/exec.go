@@ -47,6 +47,9 @@ func (a *agent) exec(c *call) (wire.Record, error) {
 		return nil, cmd.explain(err)
 	}
 
+	if e.KeepRunning {
+		_ = c.Send(wire.KindStarted, nil) // the program runs whether or not the host hears
+	}
 	var output sync.WaitGroup
 	for kind, f := range files.outputs {
 		output.Go(func() { forwardOutput(c.Writer(kind), f) })

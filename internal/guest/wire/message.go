@@ -12,15 +12,16 @@ type Kind uint8
 
 // Every request ends with KindDone or KindError from the agent.
 const (
-	KindDone   Kind = iota + 1 // the operation's result, if it has one
-	KindError                  // a Failure
-	KindData                   // stdin, stdout, or part of a file
-	KindStderr                 // stderr
-	KindEnd                    // no more stdin, or no more entries
-	KindAck                    // one KindData of stdin was consumed
-	KindResize                 // a WindowSize
-	KindSignal                 // one byte: a signal's number
-	KindEntry                  // an Entry; a regular file's data follows
+	KindDone    Kind = iota + 1 // the operation's result, if it has one
+	KindError                   // a Failure
+	KindData                    // stdin, stdout, or part of a file
+	KindStderr                  // stderr
+	KindEnd                     // no more stdin, or no more entries
+	KindAck                     // one KindData of stdin was consumed
+	KindResize                  // a WindowSize
+	KindSignal                  // one byte: a signal's number
+	KindEntry                   // an Entry; a regular file's data follows
+	KindStarted                 // a KeepRunning program is running
 )
 
 const (

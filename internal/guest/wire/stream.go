@@ -135,4 +135,3 @@ func (s *Stream) control(kind byte, value uint32) error {
 	}
 	return nil
 }
-

@@ -1,0 +1,130 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"time"
+
+	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/kernel"
+	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/rootfs/ext4"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+	"github.com/sbxkit/sbxkit/vmm"
+)
+
+// Where a booted guest sees its drives.
+const (
+	rootfsDevice  = "/dev/vda"
+	scratchDevice = "/dev/vdb"
+	ProjectDevice = "/dev/vdc"
+	StateDevice   = "/dev/vdd"
+)
+
+// bootTimeout is far above the few seconds that a boot takes even when emulated.
+const bootTimeout = 5 * time.Minute
+
+// BootSpec describes a VM to boot from an image.
+type BootSpec struct {
+	Driver vmm.Driver
+	Kernel *kernel.Kernel
+	// Dir is an existing directory for this VM alone. The caller removes it.
+	Dir               string
+	CPUs              int
+	Memory, Disk, Shm int64
+	Rootfs            string
+	CPUTemplate       string
+	// Step makes a VM whose changes are exported as a layer, not snapshotted.
+	Step bool
+	// Project and State are optional files behind ProjectDevice and StateDevice.
+	Project, State string
+	Network        egress.Config
+	Console        io.Writer
+}
+
+// Boot returns a running guest, with the image mounted and its network up.
+func Boot(ctx context.Context, spec BootSpec) (*Machine, error) {
+	agent, err := AgentPath()
+	if err != nil {
+		return nil, err
+	}
+	initramfs, scratch := filepath.Join(spec.Dir, "initramfs"), filepath.Join(spec.Dir, snapshotfmt.FileScratch)
+	if err := spec.Kernel.WriteInitramfs(initramfs, agent); err != nil {
+		return nil, err
+	}
+	if err := ext4.WriteEmpty(scratch, ext4.EmptyOptions{Size: spec.Disk}); err != nil {
+		return nil, fmt.Errorf("making the writable disk: %w", err)
+	}
+	hardware := snapshotfmt.Machine{CPUs: spec.CPUs, Memory: spec.Memory, Disk: spec.Disk, Shm: spec.Shm, Drives: []snapshotfmt.Drive{
+		{Role: snapshotfmt.RoleRootfs, Device: rootfsDevice, ReadOnly: true},
+		{Role: snapshotfmt.RoleScratch, Device: scratchDevice},
+		{Role: snapshotfmt.RoleProject, Device: ProjectDevice, ReadOnly: true},
+		{Role: snapshotfmt.RoleState, Device: StateDevice, Durable: true},
+	}}
+	vm := vmSpec(NewID(), spec.Dir, hardware, map[string]string{
+		snapshotfmt.RoleRootfs: spec.Rootfs, snapshotfmt.RoleScratch: scratch,
+		snapshotfmt.RoleProject: spec.Project, snapshotfmt.RoleState: spec.State,
+	})
+	vm.Boot = &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: initramfs, CPUTemplate: spec.CPUTemplate}
+	if spec.Driver.Info().Name == "firecracker" {
+		vm.Boot.Args = append(vm.Boot.Args, "SBX_CHANNEL=vsock")
+	}
+	process, err := Launch(spec.Driver, vm)
+	if err != nil {
+		return nil, err
+	}
+	m := Own(spec.Driver, process, spec.Console)
+	m.bundle = snapshotfmt.Bundle{Config: &snapshotfmt.Config{FormatVersion: snapshotfmt.Version, Machine: hardware}, Rootfs: spec.Rootfs, Scratch: scratch}
+	if err := m.setUp(ctx, spec); err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
+	return m, nil
+}
+
+func (m *Machine) setUp(ctx context.Context, spec BootSpec) error {
+	errSlow := fmt.Errorf("the guest did not boot within %v", bootTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, errSlow)
+	defer cancel()
+	err := m.Connect(ctx)
+	var info wire.Info
+	if err == nil {
+		info, err = m.Guest.Setup(ctx, wire.Setup{Rootfs: rootfsDevice, Scratch: scratchDevice, Shm: spec.Shm, Step: spec.Step})
+		err = m.Explain(err)
+	}
+	switch {
+	case errors.Is(err, errSlow):
+		return fmt.Errorf("%w%s", err, m.console.Quote("its console ended with"))
+	case err != nil:
+		return err
+	case info.Protocol != wire.Protocol:
+		return fmt.Errorf("sbxagent speaks protocol %d and this program %d: install them together", info.Protocol, wire.Protocol)
+	}
+	m.bundle.Config.Agent = snapshotfmt.Agent{Protocol: info.Protocol, Capabilities: info.Capabilities}
+	m.cpuInfo = info.CPUInfo
+	if err := m.Guest.Renew(ctx, "sbxkit-build"); err != nil {
+		return m.Explain(err)
+	}
+	return m.ServeNetwork(spec.Network)
+}
+
+// Snapshot ends a booted guest and returns its files, which but for the rootfs
+// are in its directory. Of the config it fills Platform, Machine and Agent.
+func (m *Machine) Snapshot(ctx context.Context) (*snapshotfmt.Bundle, error) {
+	bundle, spec := m.bundle, m.process.Spec
+	bundle.Memory, bundle.VMState = filepath.Join(spec.Dir, snapshotfmt.FileMemory), filepath.Join(spec.Dir, snapshotfmt.FileVMState)
+	var err error
+	if bundle.Config.Platform, err = platform.Describe(m.driver, []byte(m.cpuInfo), spec.Boot.CPUTemplate); err != nil {
+		return nil, err
+	}
+	if err := m.channel.Park(ctx); err != nil {
+		return nil, m.Explain(fmt.Errorf("quieting the guest: %w", err))
+	}
+	if err := m.vm.Snapshot(ctx, bundle.Memory, bundle.VMState); err != nil {
+		return nil, m.Explain(err)
+	}
+	return &bundle, m.Close()
+}
