@@ -1,0 +1,88 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// supplies are the host's side of a claim: ports, drives and secrets.
+type supplies struct {
+	group          errgroup.Group
+	project, state string
+	secrets        []wire.File
+}
+
+// gather starts to collect what o asks for.
+func (s *supervisor) gather(o Options) *supplies {
+	got := &supplies{secrets: make([]wire.File, len(o.Secrets))}
+	got.group.Go(func() error {
+		for _, port := range o.Ports {
+			if _, err := s.forward(port); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if o.Project != "" || o.State != "" {
+		got.group.Go(func() error { return fmt.Errorf("projects and state volumes: %w", errors.ErrUnsupported) })
+	}
+	for i, spec := range o.Secrets {
+		got.group.Go(func() error {
+			value, err := spec.Fetch(s.ctx)
+			got.secrets[i] = s.secretFile(spec.ID, value)
+			return err
+		})
+	}
+	return got
+}
+
+// deliver attaches the drives, and has the guest mount them and write the
+// secrets in one round trip.
+func (s *supervisor) deliver(o Options, got *supplies, watch *stopwatch) error {
+	if err := got.group.Wait(); err != nil {
+		return err
+	}
+	if got.project == "" && got.state == "" && len(got.secrets) == 0 {
+		return nil
+	}
+	defer watch.lap("files")
+	return s.step("the guest did not take its files", func(ctx context.Context) error {
+		owner, request := s.spec.Bundle.Config.Process, wire.Prepare{Files: got.secrets}
+		for _, d := range []struct {
+			role, path string
+			mount      wire.Mount
+		}{
+			{snapshotfmt.RoleProject, got.project, wire.Mount{Target: wire.ProjectDir, ReadOnly: !o.ProjectWritable, Overlay: o.ProjectWritable}},
+			{snapshotfmt.RoleState, got.state, wire.Mount{Target: wire.StateDir, UID: owner.UID, GID: owner.GID}},
+		} {
+			if d.path == "" {
+				continue
+			}
+			var err error
+			if d.mount.Device, err = s.attach(ctx, d.role, d.path); err != nil {
+				return err
+			}
+			request.Mounts = append(request.Mounts, d.mount)
+		}
+		s.mu.Lock()
+		s.hasState = got.state != ""
+		s.mu.Unlock()
+		return s.machine.Explain(s.machine.Guest.Prepare(ctx, request))
+	})
+}
+
+// attach returns the device at which the guest sees the file.
+func (s *supervisor) attach(ctx context.Context, role, path string) (string, error) {
+	for _, drive := range s.spec.Bundle.Config.Machine.Drives {
+		if drive.Role == role {
+			return drive.Device, s.machine.Attach(ctx, role, path)
+		}
+	}
+	return "", fmt.Errorf("the template has no %s drive: build it again with this release", role)
+}
