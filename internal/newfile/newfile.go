@@ -53,6 +53,14 @@ func Write(path string, fill func(*os.File) error) error {
 	return f.Replace(path)
 }
 
+// WriteBytes replaces the file at path with one that holds data.
+func WriteBytes(path string, data []byte) error {
+	return Write(path, func(f *os.File) error {
+		_, err := f.Write(data)
+		return err
+	})
+}
+
 // Link flushes the file and names it path. If that exists, the error is fs.ErrExist.
 func (f *File) Link(path string) error {
 	if err := f.Sync(); err != nil {

@@ -2,7 +2,6 @@ package image
 
 import (
 	"archive/tar"
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -19,8 +18,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/newfile"
 )
 
@@ -138,14 +137,11 @@ func writeLayout(ctx context.Context, dir string, blobs []Layer, entry ocispec.D
 		}
 	}
 	// Two writers must not lose each other's tag.
-	lock, err := os.Open(dir)
+	lock, err := flock.Open(dir, flock.Exclusive)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return fmt.Errorf("locking %s: %w", dir, err)
-	}
 	index := newIndex()
 	if _, err := readJSONFile(layoutDir(dir), ocispec.ImageIndexFile, &index); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -157,15 +153,8 @@ func writeLayout(ctx context.Context, dir string, blobs []Layer, entry ocispec.D
 	if err != nil {
 		return err
 	}
-	if err := replaceFile(filepath.Join(dir, ocispec.ImageLayoutFile), []byte(layoutMarker)); err != nil {
+	if err := newfile.WriteBytes(filepath.Join(dir, ocispec.ImageLayoutFile), []byte(layoutMarker)); err != nil {
 		return err
 	}
-	return replaceFile(filepath.Join(dir, ocispec.ImageIndexFile), data)
-}
-
-func replaceFile(path string, data []byte) error {
-	return newfile.Write(path, func(f *os.File) error {
-		_, err := io.Copy(f, bytes.NewReader(data))
-		return err
-	})
+	return newfile.WriteBytes(filepath.Join(dir, ocispec.ImageIndexFile), data)
 }
