@@ -1,0 +1,102 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/units"
+)
+
+func init() { root.AddCommand(newCacheCommand()) }
+
+func newCacheCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "cache", Short: "List or verify the cached templates", Args: cobra.NoArgs, RunE: listCache}
+	cmd.AddCommand(&cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List the cached templates, most recently used first",
+		Args:    cobra.NoArgs,
+		RunE:    listCache,
+	}, &cobra.Command{
+		Use:   "verify",
+		Short: "Hash every cached template, and drop those that are damaged",
+		Args:  cobra.NoArgs,
+		RunE:  verifyCache,
+	})
+	return cmd
+}
+
+func openCache() (*cache.Cache, error) {
+	dirs, err := home.Find("")
+	if err != nil {
+		return nil, err
+	}
+	config, err := hostconfig.Load(dirs)
+	if err != nil {
+		return nil, err
+	}
+	return cache.Open(dirs, config), nil
+}
+
+func cachedName(info cache.Info) string {
+	return wire.Printable(cmp.Or(strings.Join(info.Refs, " "), "("+info.Name+")"))
+}
+
+func listCache(cmd *cobra.Command, _ []string) error {
+	c, err := openCache()
+	if err != nil {
+		return err
+	}
+	infos, err := c.List()
+	if err != nil {
+		return err
+	}
+	slices.Reverse(infos)
+	return cli.Print(cmd, infos, func(w io.Writer) {
+		fmt.Fprintln(w, "TEMPLATE\tDIGEST\tSIZE\tLAST USED\tSTATE")
+		for _, info := range infos {
+			state := "partial"
+			if info.Whole {
+				state = "whole"
+			}
+			if info.InUse {
+				state += ", in use"
+			}
+			if info.Wanted {
+				state += ", wanted"
+			}
+			fmt.Fprintf(w, "%s\t%.19s\t%s\t%s\t%s\n", cachedName(info), info.Digest, units.FormatSize(info.Size), info.LastUsed.Format(time.DateTime), state)
+		}
+	})
+}
+
+func verifyCache(cmd *cobra.Command, _ []string) error {
+	c, err := openCache()
+	if err != nil {
+		return err
+	}
+	verdicts, err := c.Verify(cmd.Context())
+	if err != nil {
+		return err
+	}
+	err = cli.Print(cmd, verdicts, func(w io.Writer) {
+		for _, v := range verdicts {
+			fmt.Fprintf(w, "%s\t%.19s\t%s\n", cachedName(v.Info), v.Digest, cmp.Or(v.Damage, "ok"))
+		}
+	})
+	if damaged := len(slices.DeleteFunc(slices.Clone(verdicts), func(v cache.Verdict) bool { return v.Damage == "" })); damaged > 0 {
+		return fmt.Errorf("%d of %d cached templates were damaged, and were dropped: their next use pulls them again", damaged, len(verdicts))
+	}
+	return err
+}

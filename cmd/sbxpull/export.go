@@ -1,0 +1,48 @@
+package main
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+func init() { root.AddCommand(newExportCommand()) }
+
+func newExportCommand() *cobra.Command {
+	var opts host.ExportOptions
+	cmd := &cobra.Command{
+		Use:   "export REF DIR",
+		Short: "Write a template as plain files, for other programs",
+		Long: `Write a template as plain files: memory, vmstate, rootfs.ext4, scratch.ext4
+and config.json. It need not be one that this host can restore.`,
+		Args: cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			h, err := openHost(cmd)
+			if err != nil {
+				return err
+			}
+			t, err := h.Export(cmd.Context(), args[0], args[1], opts)
+			if err != nil {
+				return err
+			}
+			bundle := snapshotfmt.BundleIn(args[1], nil)
+			result := struct {
+				*host.Template
+				Files []string `json:"files"`
+			}{t, []string{bundle.Memory, bundle.VMState, bundle.Rootfs, bundle.Scratch}}
+			return cli.Print(cmd, result, func(w io.Writer) {
+				for _, path := range result.Files {
+					fmt.Fprintln(w, path)
+				}
+			})
+		},
+	}
+	addKeyFlag(cmd)
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "replace files in DIR that are not an unchanged export")
+	return cmd
+}

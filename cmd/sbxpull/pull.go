@@ -1,0 +1,45 @@
+package main
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/units"
+)
+
+func init() { root.AddCommand(newPullCommand()) }
+
+func newPullCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "pull REF",
+		Short: "Download a template, or bring a cached tag up to date",
+		Args:  cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			h, err := openHost(cmd)
+			if err != nil {
+				return err
+			}
+			t, err := h.Pull(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, t, func(w io.Writer) { printPulled(w, t) })
+		},
+	}
+	addHostFlags(cmd)
+	return cmd
+}
+
+func printPulled(w io.Writer, t *host.Template) {
+	state := "downloaded " + units.FormatSize(t.Downloaded)
+	if t.Stale {
+		state = "from the cache: the store was not reached"
+	} else if t.Cached {
+		state = "up to date"
+	}
+	fmt.Fprintf(w, "%s\t%s\t%s\n", t.Ref, t.Digest, state)
+}

@@ -1,0 +1,79 @@
+// Package host pulls templates and restores sandboxes from them. It is the API
+// for schedulers, and what sbxpull is made of.
+package host
+
+import (
+	"slices"
+
+	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/registry/sign"
+)
+
+// ErrIncompatible means that this host cannot restore a template.
+var ErrIncompatible = platform.ErrIncompatible
+
+// Options add to the host's configuration file. All are optional.
+type Options struct {
+	// Home holds all state. The default is $SBX_HOME, else the XDG directories.
+	Home string
+	// Keys are paths of public keys. If there are any, here or in the
+	// configuration, a template that none of them signed is refused with
+	// sign.ErrUntrusted, cached or not.
+	Keys []string
+	// AllowEmulated takes an emulated template on a host that can run Firecracker.
+	AllowEmulated bool
+	// AllowOtherHost takes a template from another CPU model or host kernel.
+	AllowOtherHost bool
+
+	// Logf is told of retries, waits and evictions.
+	Logf func(format string, args ...any)
+	// Progress is called when a download begins, with what is being downloaded.
+	Progress func(what string) Progress
+}
+
+// Progress follows one download.
+type Progress interface {
+	// Update gives the bytes so far. Calls do not overlap.
+	Update(done, total int64)
+	// Finish is called last, however the download ended.
+	Finish()
+}
+
+// Host is this machine's templates and sandboxes. It is safe for concurrent
+// use, also beside other processes, and needs no closing.
+type Host struct {
+	dirs      home.Dirs
+	config    hostconfig.Config
+	cache     *cache.Cache
+	keys      sign.Keys
+	overrides platform.Overrides
+	logf      func(format string, args ...any) // never nil
+	progress  func(what string) Progress
+}
+
+// Open reads the host's configuration and keys.
+func Open(opts Options) (*Host, error) {
+	h := &Host{logf: opts.Logf, progress: opts.Progress}
+	if h.logf == nil {
+		h.logf = func(string, ...any) {}
+	}
+	var err error
+	if h.dirs, err = home.Find(opts.Home); err != nil {
+		return nil, err
+	}
+	if h.config, err = hostconfig.Load(h.dirs); err != nil {
+		return nil, err
+	}
+	if h.keys, err = sign.LoadKeys(slices.Concat(h.config.Keys, opts.Keys)...); err != nil {
+		return nil, err
+	}
+	h.overrides = platform.Overrides{
+		AllowEmulated:  opts.AllowEmulated || h.config.AllowEmulated,
+		AllowOtherHost: opts.AllowOtherHost || h.config.AllowOtherHost,
+	}
+	h.cache = cache.Open(h.dirs, h.config)
+	return h, nil
+}

@@ -1,0 +1,144 @@
+package host
+
+import (
+	"context"
+	"sync"
+
+	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+	"github.com/sbxkit/sbxkit/vmm"
+)
+
+// PullOptions say how a sandbox gets its template. By default a cached tag is
+// used as it is, and any other template is pulled whole first.
+type PullOptions struct {
+	// Refresh asks the store what the tag names, even if it is cached.
+	Refresh bool `json:"refresh,omitempty"`
+	// Lazy starts as soon as the hot set has arrived, and reads other pages on
+	// demand while the rest fills in behind.
+	Lazy bool `json:"lazy,omitempty"`
+	// NoFill, with Lazy, downloads only what is read.
+	NoFill bool `json:"noFill,omitempty"`
+}
+
+// Template is a template that is whole on this host.
+type Template struct {
+	Ref    string `json:"ref"`
+	Digest string `json:"digest"`
+	// Cached says that it was whole already.
+	Cached bool `json:"cached"`
+	// Stale says that the store could not be reached, so this is what the tag
+	// named when it last could.
+	Stale bool `json:"stale,omitempty"`
+	// Downloaded is in bytes.
+	Downloaded int64               `json:"downloaded"`
+	Config     *snapshotfmt.Config `json:"config"`
+}
+
+// Pull asks the store what ref names, and downloads what this host lacks of it.
+// A template that the host could not restore, or does not trust, is refused
+// first. A pull that fails keeps what had arrived for the next.
+func (h *Host) Pull(ctx context.Context, ref string) (*Template, error) {
+	lease, _, err := h.acquire(ctx, ref, PullOptions{Refresh: true})
+	if err != nil {
+		return nil, err
+	}
+	defer lease.Close()
+	return describeLease(ref, lease, false), nil
+}
+
+func describeLease(ref string, lease *cache.Lease, stale bool) *Template {
+	return &Template{
+		Ref: ref, Digest: lease.Digest, Cached: lease.Cached, Stale: stale,
+		Downloaded: lease.Downloaded, Config: lease.Bundle.Config,
+	}
+}
+
+// acquire returns a template that is trusted and ready to restore, and the
+// driver that restores it. The caller closes the lease.
+func (h *Host) acquire(ctx context.Context, ref string, opts PullOptions) (*cache.Lease, vmm.Driver, error) {
+	parsed, err := registry.ParseRef(ref)
+	if err != nil {
+		return nil, nil, err
+	}
+	meter := h.newMeter(ref)
+	defer meter.finish()
+	var driver vmm.Driver
+	lease, err := h.cache.Acquire(ctx, parsed, cache.Options{
+		Refresh: opts.Refresh, Lazy: opts.Lazy, NoFill: opts.NoFill,
+		Keys: h.keys, Logf: h.logf, Progress: meter.part(),
+		// The platform that is accepted last is the lease's.
+		Accept: func(p snapshotfmt.Platform) (err error) {
+			driver, err = platform.Match(h.dirs, p, h.overrides)
+			return err
+		},
+	})
+	return lease, driver, err
+}
+
+// acquireLatest is for those who want what a tag names now, but had rather
+// have what it named before than nothing.
+func (h *Host) acquireLatest(ctx context.Context, ref string, opts cache.Options) (lease *cache.Lease, stale bool, err error) {
+	parsed, err := registry.ParseRef(ref)
+	if err != nil {
+		return nil, false, err
+	}
+	opts.Refresh, opts.Keys, opts.Logf = true, h.keys, h.logf
+	opts.Accept = func(p snapshotfmt.Platform) error {
+		_, err := platform.Match(h.dirs, p, h.overrides)
+		return err
+	}
+	lease, err = h.cache.Acquire(ctx, parsed, opts)
+	if !cache.Unreachable(err) || parsed.IsLocal() {
+		return lease, false, err
+	}
+	opts.Offline = true
+	lease, offlineErr := h.cache.Acquire(context.WithoutCancel(ctx), parsed, opts)
+	if offlineErr != nil {
+		return nil, false, err
+	}
+	h.logf("%v; using the cached template, which may be out of date", err)
+	return lease, true, nil
+}
+
+// meter shows one or more downloads as one, from the first byte of any.
+type meter struct {
+	begin func() Progress
+
+	mu          sync.Mutex
+	shown       Progress
+	done, total int64
+}
+
+func (h *Host) newMeter(what string) *meter {
+	if h.progress == nil {
+		return &meter{}
+	}
+	return &meter{begin: func() Progress { return h.progress(what) }}
+}
+
+// part returns the function that one download reports to.
+func (m *meter) part() func(done, total int64) {
+	if m.begin == nil {
+		return nil
+	}
+	var lastDone, lastTotal int64
+	return func(done, total int64) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if m.shown == nil {
+			m.shown = m.begin()
+		}
+		m.done, m.total = m.done+done-lastDone, m.total+total-lastTotal
+		lastDone, lastTotal = done, total
+		m.shown.Update(m.done, m.total)
+	}
+}
+
+func (m *meter) finish() {
+	if m.shown != nil {
+		m.shown.Finish()
+	}
+}
