@@ -11,12 +11,15 @@ import (
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
+	"github.com/sbxkit/sbxkit/vmm/firecracker"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
 
 // Driver makes the driver that info describes, with no probing.
 func Driver(info vmm.Info) (vmm.Driver, error) {
 	switch info.Name {
+	case firecracker.Name:
+		return firecracker.New(info), nil
 	case qemu.Name:
 		return qemu.New(info), nil
 	}
@@ -45,11 +48,11 @@ func (p Profile) Choose(want string) (choice Choice, err error) {
 	name := strings.ToLower(want)
 	switch name {
 	case "", "auto":
-		name = "firecracker"
+		name = firecracker.Name
 		if len(p.installed(name)) == 0 {
 			choice.FellBack, choice.Reason, name = true, p.Unusable[name], qemu.Name
 		}
-	case "firecracker", qemu.Name:
+	case firecracker.Name, qemu.Name:
 	default:
 		return choice, fmt.Errorf("unknown VMM %q: use auto, firecracker or qemu", want)
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/release"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
+	"github.com/sbxkit/sbxkit/vmm/firecracker"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
 
@@ -58,7 +59,7 @@ func (p Profile) match(t snapshotfmt.Platform, overrides Overrides) (vmm.Info, e
 	case err != nil:
 	case !t.Emulated:
 		err = p.matchHardware(t, overrides)
-	case len(p.installed("firecracker")) > 0 && !overrides.AllowEmulated:
+	case len(p.installed(firecracker.Name)) > 0 && !overrides.AllowEmulated:
 		err = refuse("the template runs in software emulation, which is no security boundary, " +
 			"and the host can run Firecracker: build it with --vmm firecracker, or pass --allow-emulated")
 	}

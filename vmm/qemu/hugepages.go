@@ -2,10 +2,11 @@ package qemu
 
 import (
 	"fmt"
-	"runtime"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
 
 // onFUSE reports whether path is served on demand, where a needless read may
@@ -19,17 +20,13 @@ func onFUSE(path string) bool {
 // of the given size MADV_HUGEPAGE. QEMU marks guest RAM so and has no option
 // against it, and each fault on such a file mapping reads 2 MiB.
 func withoutHugePages(size int64, start func() (int, error)) (pid int, err error) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread() // never unlocked, so the filter ends with the thread
-		if err = refuseHugePages(size); err != nil {
-			err = fmt.Errorf("turning huge pages off: %w", err)
-			return
+	err = launch.OnOwnThread(func() error {
+		if err := refuseHugePages(size); err != nil {
+			return fmt.Errorf("turning huge pages off: %w", err)
 		}
 		pid, err = start()
-	}()
-	<-done
+		return err
+	})
 	return pid, err
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -14,14 +15,22 @@ import (
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
-// Start runs cmd in a session of its own, out of reach of a terminal's Ctrl-C,
-// ties it to the lifeline and reaps it when it ends.
+// Start runs cmd as Spawn does, tied to the lifeline.
 func Start(cmd *exec.Cmd, files vmm.Files) (pid int, err error) {
-	if files.Lifeline == nil || files.Output == nil {
-		return 0, errors.New("a VMM needs a lifeline and an output pipe")
-	}
-	// Standard input is the one descriptor that a jailer leaves open.
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = files.Lifeline, files.Output, files.Output
+	if pid, err = Spawn(cmd); err != nil {
+		return 0, err
+	}
+	if err := tie(files.Lifeline, pid); err != nil {
+		_ = cmd.Process.Kill()
+		return 0, err
+	}
+	return pid, nil
+}
+
+// Spawn runs cmd in a session of its own, out of reach of a terminal's Ctrl-C,
+// and reaps it when it ends.
+func Spawn(cmd *exec.Cmd) (pid int, err error) {
 	cmd.Env = environment()
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
@@ -30,16 +39,30 @@ func Start(cmd *exec.Cmd, files vmm.Files) (pid int, err error) {
 	if err := cmd.Start(); err != nil {
 		return 0, err
 	}
-	pid = cmd.Process.Pid
-	if err = Tie(files.Lifeline, pid); err != nil {
-		_ = cmd.Process.Kill()
-	}
 	go func() { _ = cmd.Wait() }()
-	return pid, err
+	return cmd.Process.Pid, nil
 }
 
-// Tie has the kernel kill pid when the last writer of lifeline closes it.
-func Tie(lifeline *os.File, pid int) error {
+// OnOwnThread runs f on a thread that ends with it, so f may change what
+// belongs to a thread: its namespaces, its seccomp filter.
+func OnOwnThread(f func() error) error {
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		if unix.Gettid() != unix.Getpid() {
+			result <- f()
+			return
+		}
+		// The main thread never ends, and /proc/self shows its state as the
+		// process's. While it is held here, the next goroutine gets another.
+		defer runtime.UnlockOSThread()
+		result <- OnOwnThread(f)
+	}()
+	return <-result
+}
+
+// tie has the kernel kill pid when the last writer of lifeline closes it.
+func tie(lifeline *os.File, pid int) error {
 	fd := lifeline.Fd()
 	for _, op := range [][2]int{{unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETOWN, pid}, {unix.F_SETFL, unix.O_ASYNC}} {
 		if _, err := unix.FcntlInt(fd, op[0], op[1]); err != nil {

@@ -1,0 +1,23 @@
+// Package lab is what the two halves of scripts/lab say to each other: lab on
+// the host, and labinit as PID 1 of the emulated machine.
+package lab
+
+// HostTag names the host's filesystem in the lab.
+const HostTag = "host"
+
+// TempDir is on the lab's own disk.
+const TempDir = "/lab/tmp"
+
+// Job is the command to run. The host sends it as one line of JSON.
+type Job struct {
+	Argv []string
+	Env  []string
+	Dir  string
+}
+
+// Event is a line of JSON from the lab: some output, or at last a status.
+type Event struct {
+	Stdout []byte `json:",omitempty"`
+	Stderr []byte `json:",omitempty"`
+	Status *int   `json:",omitempty"`
+}
