@@ -8,10 +8,10 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
+	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
 )
 
 // attachment is a manifest of signatures, or an index of cosign's bundles,
@@ -49,9 +49,7 @@ func (r *repository) attached(ctx context.Context, tag string) (backend.Manifest
 	m, err := r.manifest(ctx, tag)
 	subject, _ := subjectOf(tag)
 	// Where a registry has the referrers API, cosign writes no tag.
-	api, ok := r.backend.(interface {
-		Referrers(ctx context.Context, subject digest.Digest) (backend.Manifest, error)
-	})
+	api, ok := r.backend.(*ocistore.Store)
 	if ok && errors.Is(err, ErrNotFound) && tag == referrersTag(subject) {
 		err = r.retry(ctx, "listing signatures", func() (err error) {
 			m, err = api.Referrers(ctx, subject)

@@ -164,11 +164,12 @@ func (p *push) commit(ctx context.Context, g *graph, result *Result) (err error)
 	if result.BuildTag, err = p.tagBuilds(ctx, g.manifests); err != nil || p.tag == "" {
 		return err
 	}
-	merging := !p.Replace && !p.dst.ref.IsLocal()
-	result.Previous, result.TagDigest, err = p.update(ctx, p.tag, merging, func(current backend.Manifest) (backend.Manifest, error) {
-		if !merging {
-			return g.root(), nil
-		}
+	if p.Replace || p.dst.ref.IsLocal() {
+		result.TagDigest = result.Digest
+		result.Previous, err = p.move(ctx, p.tag, g.root(), backend.Expect{})
+		return err
+	}
+	result.Previous, result.TagDigest, err = p.update(ctx, p.tag, true, func(current backend.Manifest) (backend.Manifest, error) {
 		return p.mergedIndex(ctx, current, g.root())
 	})
 	return err

@@ -15,6 +15,9 @@ import (
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/dirstore"
+	"github.com/sbxkit/sbxkit/registry/internal/httpx"
+	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
+	"github.com/sbxkit/sbxkit/registry/internal/s3store"
 )
 
 // Bytes that do not match their digest give snapshotfmt.ErrCorrupt.
@@ -70,6 +73,9 @@ type Options struct {
 	Proxy string
 	// Headers are added to each request to the origin.
 	Headers map[string]string
+	// S3Endpoint is the URL of an S3 server. If it is empty, AWS_ENDPOINT_URL
+	// holds, or else AWS itself.
+	S3Endpoint string
 
 	// Attempts is how often a request is made before its fault is reported.
 	// The default is 8.
@@ -135,5 +141,12 @@ func openBackend(ref Ref, opts Options) (backend.Backend, error) {
 	case ref.scheme == schemeFile:
 		return dirstore.New(ref.path), nil
 	}
-	return openRemote(ref, opts)
+	client, err := httpx.New(opts.Proxy, opts.Headers, opts.StallTimeout)
+	if err != nil {
+		return nil, err
+	}
+	if ref.scheme == schemeS3 {
+		return s3store.New(client, opts.S3Endpoint, ref.host, ref.path)
+	}
+	return ocistore.New(client, ref.host, ref.path, ref.scheme == schemeHTTP)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
+	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
 )
 
 // maxTagRaces is how often a writer may lose the race for a tag.
@@ -24,7 +25,13 @@ type writer struct {
 	lease  *lease
 }
 
-func newWriter(dst Store) *writer { return &writer{dst: dst.repository().origin()} }
+func newWriter(dst Store) *writer {
+	w := &writer{dst: dst.repository().origin()}
+	if registry, ok := w.dst.backend.(*ocistore.Store); ok {
+		registry.WillWrite()
+	}
+	return w
+}
 
 func (w *writer) leased(ctx context.Context, work func() error) error {
 	w.lease = w.dst.newLease(ctx, kindPush, pushLeaseTTL)

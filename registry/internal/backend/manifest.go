@@ -3,6 +3,7 @@ package backend
 import (
 	_ "crypto/sha256" // go-digest looks it up by name
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -78,4 +79,13 @@ func CheckDigest(d digest.Digest) error {
 		return fmt.Errorf("%q is not a digest: write sha256: and 64 hex digits", d)
 	}
 	return nil
+}
+
+// Rereadable marks a spoiled answer, met on the way to a write, as worth
+// asking for again.
+func Rereadable(err error) error {
+	if errors.Is(err, snapshotfmt.ErrCorrupt) {
+		return Temporary(err)
+	}
+	return err
 }

@@ -1,0 +1,104 @@
+package testserver
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+	"github.com/johannesboyne/gofakes3/backend/s3mem"
+	"github.com/minio/minio-go/v7/pkg/signer"
+)
+
+// What every S3Server has.
+const (
+	Bucket    = "templates"
+	AccessKey = "sbxkit-test"
+	SecretKey = "sbxkit-test-secret"
+)
+
+// S3Server is an S3 server that has one empty bucket.
+type S3Server struct {
+	URL string
+	// Fake is set where MinIO is not installed, and gofakes3 stands in. That
+	// checks no credentials.
+	Fake bool
+	// Stop ends the server early.
+	Stop func()
+}
+
+// S3 starts a server and points this process's AWS variables at it, so the test
+// that calls it cannot be parallel. Its subtests can.
+func S3(t testing.TB) *S3Server {
+	t.Helper()
+	s := startS3(t)
+	for _, setting := range S3Env(s.URL) {
+		name, value, _ := strings.Cut(setting, "=")
+		t.Setenv(name, value)
+	}
+	s.MakeBucket(t, Bucket)
+	return s
+}
+
+// S3Env is the environment that makes a process use the server at url, which
+// may be a Proxy's, and keeps it from every other source of settings.
+func S3Env(url string) []string {
+	return []string{
+		"AWS_ENDPOINT_URL=" + url, "AWS_ENDPOINT_URL_S3=", "AWS_REGION=us-east-1",
+		"AWS_ACCESS_KEY_ID=" + AccessKey, "AWS_SECRET_ACCESS_KEY=" + SecretKey, "AWS_SESSION_TOKEN=",
+		"AWS_EC2_METADATA_DISABLED=true", "AWS_PROFILE=", "AWS_WEB_IDENTITY_TOKEN_FILE=",
+		"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=", "AWS_CONTAINER_CREDENTIALS_FULL_URI=",
+		"AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
+	}
+}
+
+// Ref returns the reference to rest, such as "name:tag", in the bucket.
+func (s *S3Server) Ref(rest string) string { return "s3://" + Bucket + "/" + rest }
+
+func startS3(t testing.TB) *S3Server {
+	binary, err := exec.LookPath("minio")
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "notice: minio is not installed, so the S3 tests run against gofakes3")
+		server := httptest.NewServer(gofakes3.New(s3mem.New()).Server())
+		t.Cleanup(server.Close)
+		return &S3Server{URL: server.URL, Fake: true, Stop: server.Close}
+	}
+	data, home := t.TempDir(), t.TempDir()
+	p, addr := startProcess(t, "/minio/health/cluster", func(addr string) *exec.Cmd {
+		cmd := exec.Command(binary, "server", "--quiet", "--address", addr, data)
+		cmd.Env = []string{
+			"HOME=" + home, "MINIO_ROOT_USER=" + AccessKey, "MINIO_ROOT_PASSWORD=" + SecretKey,
+			"MINIO_BROWSER=off", "MINIO_UPDATE=off", "MINIO_CI_CD=1", "MINIO_SCANNER_SPEED=slowest", "MINIO_API_ODIRECT=off",
+		}
+		return cmd
+	})
+	return &S3Server{URL: "http://" + addr, Stop: p.stop}
+}
+
+// MakeBucket adds a bucket.
+func (s *S3Server) MakeBucket(t testing.TB, name string) {
+	t.Helper()
+	status := http.StatusServiceUnavailable // until MinIO has loaded its users
+	for deadline := time.Now().Add(time.Minute); status == http.StatusServiceUnavailable && time.Now().Before(deadline); {
+		req, err := http.NewRequest(http.MethodPut, s.URL+"/"+name, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		req.Header.Set("X-Amz-Content-Sha256", "UNSIGNED-PAYLOAD")
+		resp, err := http.DefaultClient.Do(signer.SignV4(*req, AccessKey, SecretKey, "", "us-east-1"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		resp.Body.Close()
+		status = resp.StatusCode
+		time.Sleep(10 * time.Millisecond)
+	}
+	if status != http.StatusOK {
+		t.Fatalf("making bucket %s: HTTP %d", name, status)
+	}
+}
