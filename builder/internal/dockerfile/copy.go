@@ -1,0 +1,188 @@
+package dockerfile
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/url"
+	"path"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+)
+
+// copyAction is COPY or ADD.
+type copyAction struct {
+	dest         string // absolute; a final slash asks for a directory
+	chown, chmod string
+	// link makes the layer as if nothing lay below it.
+	link bool
+}
+
+func (p *planner) planCopy(s *stage, c *instructions.CopyCommand) error {
+	template := origin{selector: files.Selector{Exclude: c.ExcludePatterns, Parents: c.Parents}}
+	if c.From != "" {
+		name, err := p.expander(s.variables)(c.From)
+		if err != nil || name == "" {
+			return invalidf("--from=%s names no stage or image", c.From)
+		}
+		template.kind = fromStage
+		if template.stage, err = p.source(s, name); err != nil {
+			return err
+		}
+	}
+	var origins []*origin
+	for _, source := range c.SourcePaths {
+		if isURL(source) {
+			return invalidf("COPY cannot fetch a URL: use ADD")
+		}
+		o := template
+		o.selector.Pattern = source
+		origins = append(origins, &o)
+	}
+	return p.addCopy(s, c, c.SourcesAndDest, copyAction{chown: c.Chown, chmod: c.Chmod, link: c.Link}, origins)
+}
+
+func (p *planner) planAdd(s *stage, c *instructions.AddCommand) error {
+	if c.Checksum != "" {
+		if len(c.SourcePaths) != 1 || !isURL(c.SourcePaths[0]) {
+			return invalidf("--checksum needs exactly one source, a URL")
+		}
+		if sum := digest.Digest(c.Checksum); sum.Validate() != nil || sum.Algorithm() != digest.SHA256 {
+			return invalidf("--checksum=%s is not sha256: and 64 lower-case hex digits", c.Checksum)
+		}
+	}
+	var origins []*origin
+	for _, source := range c.SourcePaths {
+		o := &origin{selector: files.Selector{Pattern: source, Exclude: c.ExcludePatterns}, checksum: c.Checksum, unpack: true}
+		switch {
+		case isGit(source):
+			return invalidf("ADD of a Git repository is not supported: use RUN git clone")
+		case isURL(source) && len(c.ExcludePatterns) > 0:
+			return invalidf("--exclude is not supported with a URL")
+		case isURL(source):
+			o.kind, o.unpack = fromURL, false
+		}
+		if c.Unpack != nil {
+			o.unpack = *c.Unpack
+		}
+		origins = append(origins, o)
+	}
+	return p.addCopy(s, c, c.SourcesAndDest, copyAction{chown: c.Chown, chmod: c.Chmod, link: c.Link}, origins)
+}
+
+func isURL(source string) bool {
+	return strings.HasPrefix(source, "http://") || strings.HasPrefix(source, "https://")
+}
+
+func isGit(source string) bool {
+	if parsed, err := url.Parse(source); err == nil && isURL(source) {
+		return strings.HasSuffix(parsed.Path, ".git")
+	}
+	return strings.HasPrefix(source, "git@") || strings.HasPrefix(source, "git://") || strings.HasPrefix(source, "ssh://")
+}
+
+func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.SourcesAndDest, a copyAction, origins []*origin) error {
+	if a.chmod != "" {
+		if _, err := files.ParseChmod(a.chmod); err != nil {
+			return invalid(err)
+		}
+	}
+	if _, err := files.LookupOwner(files.Memory{}, a.chown); err != nil && a.link {
+		return invalidf("--link cannot look up --chown=%s in the image: use numbers", a.chown)
+	}
+	if args.DestPath == "" {
+		return invalidf("the destination is empty")
+	}
+	a.dest = s.absolute(args.DestPath)
+	if strings.HasSuffix(args.DestPath, "/") || path.Base(args.DestPath) == "." {
+		a.dest += "/"
+	}
+	for _, heredoc := range args.SourceContents {
+		name := "/" + path.Base(heredoc.Path)
+		origins = append(origins, &origin{kind: fromHeredoc, selector: files.Selector{Pattern: name, Literal: true}, heredoc: heredoc.Data})
+	}
+	var sources []string
+	for _, o := range origins {
+		if o.selector.Pattern == "" {
+			return invalidf("a source is empty: is a variable not set?")
+		}
+		sources = append(sources, o.describe())
+	}
+	read := inputs{}
+	read.add("the list of sources", sources...)
+	read.add("the destination", a.dest)
+	read.add("a flag", a.chown, a.chmod, fmt.Sprint(a.link))
+	p.addStep(s, c, a, read, origins)
+	return nil
+}
+
+func (a copyAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) error {
+	below := s.parent
+	if a.link {
+		below = &state{}
+	}
+	var sources []files.Source
+	for _, o := range s.origins {
+		if len(o.sources) == 0 {
+			b.logf("warning: %s: %s matches no file", s.at, o.selector.Pattern)
+		}
+		sources = append(sources, o.sources...)
+	}
+	return b.edit(ctx, below, a.chown, layer, func(w *files.Writer) (err error) {
+		if a.chmod != "" {
+			if w.Chmod, err = files.ParseChmod(a.chmod); err != nil {
+				return err
+			}
+		}
+		return w.Copy(ctx, sources, a.dest)
+	})
+}
+
+// workdirAction makes the working directory, for the user, if it is missing.
+type workdirAction struct{ dir, user string }
+
+func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
+	if c.Path == "" {
+		return invalidf("the directory is empty: is a variable not set?")
+	}
+	s.config.WorkingDir = s.absolute(c.Path)
+	if s.config.WorkingDir != "/" {
+		read := inputs{}
+		read.add("the directory", s.config.WorkingDir)
+		read.add("the user", s.config.User)
+		p.addStep(s, c, workdirAction{s.config.WorkingDir, s.config.User}, read, nil)
+	}
+	return nil
+}
+
+func (a workdirAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) error {
+	return b.edit(ctx, s.parent, a.user, layer, func(w *files.Writer) error {
+		_, err := w.MkdirAll(a.dir)
+		return err
+	})
+}
+
+// edit writes the layer that change makes on top of below.
+func (b *Build) edit(ctx context.Context, below *state, chown string, layer io.Writer, change func(*files.Writer) error) error {
+	tree, err := b.outline(ctx, below)
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	w := files.NewWriter(layer, tree)
+	if chown != "" {
+		owner, err := files.LookupOwner(tree, chown)
+		if err != nil {
+			return invalid(err)
+		}
+		w.Owner = &owner
+	}
+	if err := change(w); err != nil {
+		return blame(err)
+	}
+	return w.Close()
+}

@@ -1,0 +1,168 @@
+// Package dockerfile builds a Dockerfile into an OCI image, without Docker.
+//
+// Plan turns the stages that the target needs into steps, and digests what each
+// one reads. Run then takes each step's layer from the cache, or makes it: on
+// the host for COPY, ADD and WORKDIR, and in a VM of its own for RUN.
+package dockerfile
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
+	"github.com/sbxkit/sbxkit/builder/internal/redact"
+	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/registry/image"
+)
+
+const defaultStepTimeout = time.Hour
+
+// Remote is a step cache in a store.
+type Remote = stepcache.Remote
+
+// Options describe a build. Lint needs only File.
+type Options struct {
+	File string
+	// Context is the directory that COPY reads (default: File's).
+	Context string
+	// Target names the stage to build (default: the last).
+	Target string
+	// From replaces the image that the target starts from, wherever FROM names it.
+	From      string
+	BuildArgs map[string]string
+	Secrets   map[string][]byte
+
+	// CacheDir holds the step cache, and ImageCacheDir the layers of base images.
+	CacheDir, ImageCacheDir string
+	NoCache                 bool
+	CacheFrom               []Remote
+	CacheTo                 *Remote
+
+	// Boot describes the VM of a RUN step, but for its directory, drives and
+	// network. It is called only when a step has to run.
+	Boot func(context.Context) (machine.BootSpec, error)
+	// Network is what RUN and ADD can reach.
+	Network     egress.Config
+	StepTimeout time.Duration
+	// OnFailure is called when a RUN step has failed and its VM is still up.
+	OnFailure func(context.Context, *machine.Machine, guest.Command)
+
+	// Log gets progress and what RUN steps print. It must know the secrets.
+	Log *buildlog.Log
+}
+
+// Build is a planned build.
+type Build struct {
+	*plan
+	opts    Options
+	secrets *redact.Set
+	context *buildContext
+	cache   *stepcache.Cache
+	runner  runner
+	// trees are the stages and images that steps have copied from.
+	trees map[*state]files.Image
+	// volumeReset says that NoCache has emptied the cache mounts already.
+	volumeReset bool
+}
+
+// Plan reads the Dockerfile and all that goes into its steps. It starts no VM.
+func Plan(ctx context.Context, opts Options) (*Build, error) {
+	secrets := redact.New(opts.Secrets)
+	if opts.Log == nil {
+		opts.Log = buildlog.New(nil, secrets)
+	}
+	if opts.StepTimeout == 0 {
+		opts.StepTimeout = defaultStepTimeout
+	}
+	b := &Build{opts: opts, secrets: secrets, runner: vmRunner{opts}, trees: map[*state]files.Image{}}
+	var err error
+	b.plan, err = planFile(opts, func(name, baseDir string) (*image.Image, error) {
+		return image.Open(ctx, name, image.Options{Arch: runtime.GOARCH, CacheDir: opts.ImageCacheDir, BaseDir: baseDir})
+	})
+	if err != nil {
+		return nil, err
+	}
+	if b.context, err = openContext(opts); err != nil {
+		return nil, err
+	}
+	if b.cache, err = stepcache.Open(ctx, opts.CacheDir); err != nil {
+		return nil, errors.Join(err, b.context.Close())
+	}
+	if err := b.gather(ctx); err != nil {
+		return nil, errors.Join(err, b.Close())
+	}
+	for _, name := range b.unusedArgs {
+		b.logf("warning: the build argument %s is not used: no stage that is built has ARG %[1]s", name)
+	}
+	for _, id := range b.secrets.TooShort() {
+		b.logf("warning: the secret %s is under %d bytes, too short to be searched for in what is built", id, redact.MinLength)
+	}
+	return b, nil
+}
+
+// Lint finds the mistakes that need no VM, no image and no network to find.
+func Lint(opts Options) error {
+	p, err := planFile(opts, nil)
+	if err != nil {
+		return err
+	}
+	context, err := openContext(opts)
+	if err != nil {
+		return err
+	}
+	defer context.Close()
+	var problems []error
+	for _, s := range p.steps {
+		for _, o := range s.origins {
+			if o.kind == fromContext && !s.uncertain {
+				problems = append(problems, s.at.locate(o.selectFrom(context)))
+			}
+		}
+	}
+	return errors.Join(problems...)
+}
+
+// Key is a digest of everything that the image is made from, secrets apart.
+func (b *Build) Key() string {
+	config, _ := json.Marshal(b.target.config) // strings, lists and maps cannot fail
+	return hash(b.target.files.planned, string(config))
+}
+
+// Base returns the name and digest of the image that the target starts from.
+func (b *Build) Base() (name, digest string) { return b.baseName, b.baseDigest }
+
+// Run carries out the steps. It returns a result for each one that it finished,
+// also on failure. The image can be read until Close.
+func (b *Build) Run(ctx context.Context) (*image.Image, []StepResult, error) {
+	results, err := b.runSteps(ctx)
+	if remote := b.opts.CacheTo; remote != nil && ctx.Err() == nil {
+		err = errors.Join(err, b.cache.Export(ctx, *remote, err == nil))
+	}
+	if err != nil {
+		return nil, results, err
+	}
+	platform := ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}
+	built, err := image.New(ocispec.Image{Platform: platform, Config: b.target.config}, b.target.files.layers)
+	return built, results, err
+}
+
+// Close frees the build's files.
+func (b *Build) Close() error { return errors.Join(b.context.Close(), b.cache.Close()) }
+
+func (b *Build) logf(format string, args ...any) { b.opts.Log.Printf(format, args...) }
+
+// identity tells this Dockerfile's notes and cache mounts from those of others.
+func (b *Build) identity() string {
+	file, _ := filepath.Abs(b.opts.File) // at worst, projects share notes
+	return file
+}

@@ -1,0 +1,109 @@
+package dockerfile
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
+	"github.com/sbxkit/sbxkit/builder/internal/workdir"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/sparse"
+	"github.com/sbxkit/sbxkit/rootfs"
+	"github.com/sbxkit/sbxkit/rootfs/ext4"
+)
+
+// volumeSize is the room for all of a Dockerfile's cache mounts. The file is sparse.
+const volumeSize = 32 << 30
+
+// write makes the drives of the step's VM, and runs it.
+func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) (err error) {
+	for _, id := range a.missingSecrets {
+		b.logf("warning: %s: the secret %s was not given, so the step runs without it", s.at, id)
+	}
+	j := job{command: a.command, mounts: a.mounts, offline: a.offline, dir: b.cache.TempPath()}
+	defer os.RemoveAll(j.dir)
+	if j.rootfs, err = b.rootDrive(ctx, s.parent); err != nil {
+		return fmt.Errorf("writing the step's root filesystem: %w", err)
+	}
+	defer os.Remove(j.rootfs)
+	if len(s.origins) > 0 {
+		j.project = b.cache.TempPath()
+		defer os.Remove(j.project)
+		if err := writeBindDrive(ctx, j.project, s.origins); err != nil {
+			return fmt.Errorf("preparing bind mounts: %w", err)
+		}
+	}
+	if slices.ContainsFunc(a.mounts, func(m wire.Mount) bool { return m.Device == machine.StateDevice }) {
+		volume, err := b.lockVolume(ctx)
+		if err != nil {
+			return fmt.Errorf("preparing cache mounts: %w", err)
+		}
+		defer b.releaseVolume(volume)
+		j.state = volume.Name()
+	}
+	return b.runJob(ctx, j, layer)
+}
+
+// rootDrive is cached, since the step that is being edited runs on the same
+// files again and again.
+func (b *Build) rootDrive(ctx context.Context, of *state) (string, error) {
+	return b.cache.File(stepcache.Drives, hashLayers(of.layers), func(path string) error {
+		_, err := rootfs.Write(ctx, path, rootfs.Layers(of.layers), rootfs.Options{})
+		return err
+	})
+}
+
+func writeBindDrive(ctx context.Context, path string, origins []*origin) error {
+	archive := path + ".tar"
+	defer os.Remove(archive)
+	err := writeFile(archive, func(out io.Writer) error {
+		w := files.NewWriter(out, files.Memory{})
+		for i, o := range origins {
+			if err := w.Mirror(ctx, o.sources[0], bindSource(i)); err != nil {
+				return err
+			}
+		}
+		return w.Close()
+	})
+	if err == nil {
+		_, err = rootfs.Write(ctx, path, []rootfs.Layer{tarFile(archive)}, rootfs.Options{})
+	}
+	return err
+}
+
+// lockVolume returns the drive of the cache mounts, once no other build has it:
+// two kernels cannot share one ext4. That suits every sharing mode.
+func (b *Build) lockVolume(ctx context.Context) (*os.File, error) {
+	if b.opts.NoCache && !b.volumeReset {
+		b.cache.Forget(stepcache.Volumes, b.identity())
+		b.volumeReset = true
+	}
+	path, err := b.cache.File(stepcache.Volumes, b.identity(), func(path string) error {
+		return ext4.WriteEmpty(path, ext4.EmptyOptions{Size: volumeSize, Journal: true})
+	})
+	if err != nil {
+		return nil, err
+	}
+	return workdir.Lock(ctx, path, func() { b.logf("waiting for another build to finish with the cache mounts") })
+}
+
+// releaseVolume keeps the drive for later builds, unless a secret got into it.
+func (b *Build) releaseVolume(volume *os.File) {
+	defer os.Remove(volume.Name())
+	defer volume.Close()
+	for data, err := range sparse.Data(volume) {
+		if err == nil {
+			err = b.secrets.Scan(io.NewSectionReader(volume, data.Offset, data.Length))
+		}
+		if err != nil {
+			b.logf("warning: the cache mounts were emptied: %v", err)
+			b.cache.Forget(stepcache.Volumes, b.identity())
+			return
+		}
+	}
+}

@@ -1,0 +1,86 @@
+package dockerfile
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	"github.com/moby/buildkit/frontend/dockerfile/parser"
+
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+// scriptDir is where Docker puts a heredoc that starts with #!.
+const scriptDir = "/dev/pipes"
+
+// runAction is RUN.
+type runAction struct {
+	command guest.Command
+	mounts  []wire.Mount
+	offline bool
+	// missingSecrets are optional ones that the build was not given.
+	missingSecrets []string
+	// read and origins collect what the step reads while it is planned. Origin
+	// N is a bind mount's, and appears in the project drive as /N.
+	read    inputs
+	origins []*origin
+}
+
+func (p *planner) planRun(s *stage, c *instructions.RunCommand) error {
+	a := &runAction{offline: instructions.GetNetwork(c) == instructions.NetworkNone, read: inputs{}}
+	line, script := withHeredocs(c.ShellDependantCmdLine)
+	a.command = guest.Command{Argv: s.argv(line), Env: s.variables, User: s.config.User, Dir: s.absolute(".")}
+	if len(line.CmdLine) == 0 {
+		return invalidf("RUN needs a command")
+	}
+	if script != "" {
+		a.mounts = append(a.mounts, wire.Mount{Target: line.CmdLine[0], File: true, Data: []byte(script), Mode: 0o755})
+	}
+
+	a.read.add("the command", append([]string{script, fmt.Sprint(a.offline)}, a.command.Argv...)...)
+	a.read.add("the user", a.command.User)
+	a.read.add("the working directory", a.command.Dir)
+	for _, pair := range s.variables {
+		key, value, _ := strings.Cut(pair, "=")
+		a.read.add("variable "+key, value)
+	}
+	for _, name := range slices.Sorted(maps.Keys(p.opts.BuildArgs)) {
+		if _, set := s.variables.Get(name); !set && isProxyVariable(name) {
+			a.command.Env = variables(a.command.Env).with(name, p.opts.BuildArgs[name])
+		}
+	}
+	for _, mount := range instructions.GetMounts(c) {
+		if err := p.planMount(s, a, mount); err != nil {
+			return err
+		}
+	}
+	// A mount must not be hidden by a later one on a directory above it.
+	slices.SortStableFunc(a.mounts, func(x, y wire.Mount) int { return strings.Compare(x.Target, y.Target) })
+	p.addStep(s, c, a, a.read, a.origins)
+	return nil
+}
+
+// withHeredocs returns the command that line and its heredocs stand for, and
+// the content of the script that it names, if it runs one.
+func withHeredocs(line instructions.ShellDependantCmdLine) (_ instructions.ShellDependantCmdLine, script string) {
+	if len(line.Files) == 0 {
+		return line, ""
+	}
+	text := strings.Join(line.CmdLine, " ")
+	if heredoc, _ := parser.ParseHeredoc(text); heredoc == nil {
+		// The shell reads the heredocs itself.
+		for _, file := range line.Files {
+			text += "\n" + file.Data + file.Name
+		}
+	} else if text = line.Files[0].Data; line.Files[0].Chomp {
+		text = parser.ChompHeredocContent(text)
+	}
+	if strings.HasPrefix(text, "#!") {
+		return instructions.ShellDependantCmdLine{CmdLine: []string{path.Join(scriptDir, path.Base(line.Files[0].Name))}}, text
+	}
+	return instructions.ShellDependantCmdLine{CmdLine: []string{text}, PrependShell: true}, ""
+}

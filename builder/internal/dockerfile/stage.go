@@ -1,0 +1,165 @@
+package dockerfile
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// stage is an image in the making: its files and its settings so far.
+type stage struct {
+	name   string
+	index  int
+	files  *state
+	config ocispec.ImageConfig
+	shell  []string
+	// variables are what instructions see: ENV and ARG, the later one winning.
+	variables variables
+	// ownCmd says that CMD was set here, so that ENTRYPOINT leaves it be.
+	ownCmd bool
+	// digest and triggers (ONBUILD) are those of the image that it starts from.
+	digest   string
+	triggers []string
+}
+
+// variables is a list of KEY=VALUE.
+type variables []string
+
+func (v variables) index(key string) int {
+	return slices.IndexFunc(v, func(pair string) bool { return strings.HasPrefix(pair, key+"=") })
+}
+
+func (v variables) Get(key string) (string, bool) {
+	if i := v.index(key); i >= 0 {
+		return v[i][len(key)+1:], true
+	}
+	return "", false
+}
+
+func (v variables) Keys() []string {
+	keys := make([]string, len(v))
+	for i, pair := range v {
+		keys[i], _, _ = strings.Cut(pair, "=")
+	}
+	return keys
+}
+
+// with returns a changed copy, since steps and stages share their lists.
+func (v variables) with(key, value string) variables {
+	changed := slices.Clone(v)
+	if i := v.index(key); i >= 0 {
+		changed[i] = key + "=" + value
+		return changed
+	}
+	return append(changed, key+"="+value)
+}
+
+// derive returns a stage that starts where s ends.
+func (s *stage) derive(name string) *stage {
+	child := *s
+	child.name, child.ownCmd = name, false
+	child.config.Labels = maps.Clone(s.config.Labels)
+	child.config.ExposedPorts = maps.Clone(s.config.ExposedPorts)
+	if _, ok := child.variables.Get("PATH"); !ok {
+		child.setEnv("PATH", defaultPath)
+	}
+	return &child
+}
+
+func (s *stage) setEnv(key, value string) {
+	s.config.Env = variables(s.config.Env).with(key, value)
+	s.variables = s.variables.with(key, value)
+}
+
+func (s *stage) setLabel(key, value string) {
+	if s.config.Labels == nil {
+		s.config.Labels = map[string]string{}
+	}
+	s.config.Labels[key] = value
+}
+
+// absolute resolves name against the working directory.
+func (s *stage) absolute(name string) string {
+	if path.IsAbs(name) {
+		return path.Clean(name)
+	}
+	return path.Join("/", s.config.WorkingDir, name)
+}
+
+// argv puts the shell before a command in shell form.
+func (s *stage) argv(line instructions.ShellDependantCmdLine) []string {
+	switch {
+	case !line.PrependShell:
+		return line.CmdLine
+	case len(s.shell) == 0:
+		return []string{"/bin/sh", "-c", strings.Join(line.CmdLine, " ")}
+	}
+	return append(slices.Clone(s.shell), strings.Join(line.CmdLine, " "))
+}
+
+// configure applies an expanded instruction that changes settings only.
+func (s *stage) configure(command instructions.Command) error {
+	switch c := command.(type) {
+	case *instructions.EnvCommand:
+		for _, pair := range c.Env {
+			if pair.Key == "" || strings.ContainsAny(pair.Key, "=\x00") {
+				return fmt.Errorf("%q cannot be the name of a variable", pair.Key)
+			}
+			s.setEnv(pair.Key, pair.Value)
+		}
+	case *instructions.LabelCommand:
+		for _, pair := range c.Labels {
+			s.setLabel(pair.Key, pair.Value)
+		}
+	case *instructions.MaintainerCommand:
+		s.setLabel(ocispec.AnnotationAuthors, c.Maintainer)
+	case *instructions.UserCommand:
+		s.config.User = c.User
+	case *instructions.ShellCommand:
+		s.shell = c.Shell
+	case *instructions.CmdCommand:
+		s.config.Cmd, s.ownCmd = s.argv(c.ShellDependantCmdLine), true
+	case *instructions.EntrypointCommand:
+		s.config.Entrypoint = s.argv(c.ShellDependantCmdLine)
+		if !s.ownCmd {
+			s.config.Cmd = nil
+		}
+	case *instructions.HealthCheckCommand:
+		// Only NONE gets here, and no image's health check is ever run.
+	default:
+		return fmt.Errorf("%s is not supported", strings.ToUpper(command.Name()))
+	}
+	return nil
+}
+
+// expose records PORT[-PORT][/PROTOCOL].
+func (s *stage) expose(spec string) error {
+	ports, protocol, named := strings.Cut(strings.ToLower(spec), "/")
+	if !named {
+		protocol = "tcp"
+	}
+	low, high, isRange := strings.Cut(ports, "-")
+	if !isRange {
+		high = low
+	}
+	first, lowErr := strconv.ParseUint(low, 10, 16)
+	last, highErr := strconv.ParseUint(high, 10, 16)
+	if lowErr != nil || highErr != nil || first > last || !slices.Contains([]string{"tcp", "udp", "sctp"}, protocol) {
+		return fmt.Errorf("%q is not a port: write it as 8080, 53/udp or 7000-7010", spec)
+	}
+	if s.config.ExposedPorts == nil {
+		s.config.ExposedPorts = map[string]struct{}{}
+	}
+	for port := first; port <= last; port++ {
+		s.config.ExposedPorts[fmt.Sprintf("%d/%s", port, protocol)] = struct{}{}
+	}
+	return nil
+}

@@ -1,0 +1,120 @@
+package dockerfile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/units"
+)
+
+// job is a RUN step that is ready to run.
+type job struct {
+	command guest.Command
+	mounts  []wire.Mount
+	offline bool
+	// dir is for the runner's own files. It does not exist yet.
+	dir string
+	// The files of the drives; project and state may be empty.
+	rootfs, project, state string
+}
+
+// runner runs a job, and writes what it changed as a plain layer.
+type runner interface {
+	run(ctx context.Context, j job, layer io.Writer) error
+}
+
+// runJob shows the job's output, and adds the end of it to a failure.
+func (b *Build) runJob(ctx context.Context, j job, layer io.Writer) error {
+	output := b.opts.Log.Live("run")
+	j.command.Stdout, j.command.Stderr = output.Stream(), output.Stream()
+	err := b.runner.run(ctx, j, layer)
+	if tail := output.Finish(); tail != "" && errors.Is(err, ErrStep) {
+		return fmt.Errorf("%w\nits last output:\n  | %s", err, strings.ReplaceAll(tail, "\n", "\n  | "))
+	}
+	return err
+}
+
+// vmRunner boots a VM for each job.
+type vmRunner struct{ Options }
+
+func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
+	spec, err := r.Boot(ctx)
+	if err != nil {
+		return err
+	}
+	spec.Step, spec.Dir, spec.Rootfs, spec.Project, spec.State = true, j.dir, j.rootfs, j.project, j.state
+	if spec.Network = r.Network; j.offline {
+		spec.Network.Policy = egress.Policy{}
+	}
+	if err := os.Mkdir(j.dir, 0o700); err != nil {
+		return err
+	}
+	m, err := machine.Boot(ctx, spec)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	if err := m.Guest.Prepare(ctx, wire.Prepare{Mounts: j.mounts}); err != nil {
+		return markedError{m.Explain(err), ErrStep}
+	}
+	if err := r.execute(ctx, m, spec, j.command); err != nil {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		r.afterFailure(ctx, m, j)
+		return markedError{err, ErrStep}
+	}
+	ctx, cancel := context.WithTimeout(ctx, max(r.StepTimeout, defaultStepTimeout))
+	defer cancel()
+	if err := m.Guest.ExportLayer(ctx, layer); err != nil {
+		return fmt.Errorf("saving its layer: %w", m.Explain(err))
+	}
+	return nil
+}
+
+// execute runs the command, and says in what way it failed.
+func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec machine.BootSpec, command guest.Command) error {
+	limited, cancel := context.WithTimeout(ctx, r.StepTimeout)
+	defer cancel()
+	exit, err := m.Guest.Exec(limited, command)
+	switch {
+	case err != nil && limited.Err() != nil:
+		return fmt.Errorf("it was still running after %s: if it is slow and not stuck, raise --step-timeout", r.StepTimeout)
+	case errors.Is(err, fs.ErrNotExist) && command.Argv[0] == "/bin/sh":
+		return fmt.Errorf(`the image has no shell: write RUN ["program", "argument"], or set SHELL (%w)`, err)
+	case err != nil || exit.Code == 0:
+		return m.Explain(err)
+	case exit.OutOfMemory:
+		return fmt.Errorf("it ran out of memory (exit status %d): raise the recipe's memory, now %s", exit.Code, units.FormatSize(spec.Memory))
+	case exit.DiskFull:
+		return fmt.Errorf("it ran out of disk space (exit status %d): raise the recipe's disk, now %s", exit.Code, units.FormatSize(spec.Disk))
+	}
+	return fmt.Errorf("it exited with status %d", exit.Code)
+}
+
+// afterFailure offers the VM to the author, and then flushes the cache mounts:
+// what a failed step has downloaded makes the next try quicker.
+func (r vmRunner) afterFailure(ctx context.Context, m *machine.Machine, j job) {
+	if m.Err() != nil {
+		return
+	}
+	if r.OnFailure != nil {
+		j.command.Stdout, j.command.Stderr = nil, nil
+		r.OnFailure(ctx, m, j.command)
+	}
+	if j.state != "" {
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		_ = m.Guest.Flush(ctx) // the journal keeps the drive whole regardless
+	}
+}
