@@ -110,3 +110,6 @@ func graphOfOne(m backend.Manifest) *graph {
 
 // root is the manifest that was added last.
 func (g *graph) root() backend.Manifest { return g.manifests[len(g.manifests)-1] }
+
+// members are the manifests under an index, or else the root itself.
+func (g *graph) members() []backend.Manifest { return g.manifests[:max(1, len(g.manifests)-1)] }

@@ -136,6 +136,14 @@ func (r *repository) deleteLease(ctx context.Context, id string) error {
 	return r.retry(ctx, "ending a lease", func() error { return r.backend.(backend.Sweepable).DeleteLease(ctx, id) })
 }
 
+func (r *repository) deleteExpiredLeases(ctx context.Context) error {
+	_, expired, err := r.leased(ctx, "")
+	for _, id := range expired {
+		err = errors.Join(err, r.deleteLease(ctx, id))
+	}
+	return err
+}
+
 // leased returns the digests in the live leases of a kind, and the ids of the
 // expired ones.
 func (r *repository) leased(ctx context.Context, kind string) (digests digestSet, expired []string, err error) {
@@ -153,7 +161,7 @@ func (r *repository) leased(ctx context.Context, kind string) (digests digestSet
 		var record leaseRecord
 		readable := json.Unmarshal(lease.Data, &record) == nil && record.Version == leaseVersion
 		switch {
-		case lease.Age > pushLeaseTTL || readable && lease.Age > record.TTL:
+		case !readable && lease.Age > pushLeaseTTL || readable && lease.Age > record.TTL+clockSlack:
 			expired = append(expired, lease.ID)
 		case !readable:
 			return nil, nil, backend.Temporary(fmt.Errorf(

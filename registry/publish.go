@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/opencontainers/go-digest"
 
@@ -80,6 +81,9 @@ func Copy(ctx context.Context, dst Store, tag string, src Store, tagOrDigest str
 	g, err := source.template(ctx, tagOrDigest)
 	if err != nil {
 		return nil, err
+	}
+	if want := dst.Ref().Digest; tag == "" && want != "" && want != g.root().Digest {
+		return nil, fmt.Errorf("%s has digest %s, so it cannot become %s", source.ref.at(tagOrDigest), g.root().Digest, dst.Ref())
 	}
 	attached, err := source.attachments(ctx, g)
 	if err != nil {

@@ -145,7 +145,7 @@ func (r *repository) members(ctx context.Context, m backend.Manifest) ([]backend
 	if err != nil {
 		return nil, err
 	}
-	return g.manifests[:max(1, len(g.manifests)-1)], nil
+	return g.members(), nil
 }
 
 // labelOf is Variant.Label, or empty for what is not a template. A template

@@ -67,16 +67,18 @@ func (b *Bar) start() {
 		mpb.AppendDecorators(decor.CountersKibiByte("%.1f / %.1f  "), decor.AverageSpeed(decor.SizeB1024(0), "%.1f")))
 }
 
-// Logf writes a line without breaking the bar.
-func (b *Bar) Logf(format string, args ...any) {
+// Write writes whole lines without breaking the bar.
+func (b *Bar) Write(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	out := b.out
 	if b.screen != nil {
-		out = b.screen
+		return b.screen.Write(p)
 	}
-	fmt.Fprintf(out, format+"\n", args...)
+	return b.out.Write(p)
 }
+
+// Logf writes one line.
+func (b *Bar) Logf(format string, args ...any) { fmt.Fprintf(b, format+"\n", args...) }
 
 // Finish takes the bar away and, if the transfer was completed, sums it up. A
 // later Update starts a new one.

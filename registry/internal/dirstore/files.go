@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/flock"
 )
 
 func (s *Store) tempDir() string { return filepath.Join(s.dir, "tmp") }
@@ -61,7 +63,7 @@ func (s *Store) createTemp() (*os.File, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := flock(f, unix.LOCK_EX); err != nil {
+		if err := flock.Lock(f, flock.Exclusive); err != nil {
 			f.Close()
 			return nil, err
 		}
@@ -88,7 +90,7 @@ func removeIfUnlocked(path string) bool {
 		return errors.Is(err, fs.ErrNotExist)
 	}
 	defer f.Close()
-	if flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil {
+	if flock.Lock(f, flock.Shared|unix.LOCK_NB) != nil {
 		return false
 	}
 	os.Remove(path)
@@ -107,27 +109,16 @@ func (s *Store) locked(ctx context.Context, change func() error) error {
 	}
 	defer f.Close()
 	for {
-		switch err := flock(f, unix.LOCK_EX|unix.LOCK_NB); {
+		switch err := flock.Lock(f, flock.TryExclusive); {
 		case err == nil:
 			return change()
-		case !errors.Is(err, unix.EWOULDBLOCK):
+		case !errors.Is(err, flock.ErrHeld):
 			return err
 		}
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("waiting for %s: %w", f.Name(), context.Cause(ctx))
 		case <-time.After(2 * time.Millisecond):
-		}
-	}
-}
-
-func flock(f *os.File, how int) error {
-	for {
-		switch err := unix.Flock(int(f.Fd()), how); {
-		case err == nil:
-			return nil
-		case !errors.Is(err, unix.EINTR):
-			return &fs.PathError{Op: "flock", Path: f.Name(), Err: err}
 		}
 	}
 }
