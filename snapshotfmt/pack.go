@@ -1,6 +1,7 @@
 package snapshotfmt
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -20,6 +21,8 @@ type PackOptions struct {
 	Inventory *Inventory
 	// Progress is told how many bytes of new pages have been compressed.
 	Progress func(done, total int64)
+
+	packSize int64 // tests make it small
 }
 
 // Packed is a template whose blobs are stored, and whose manifest is not yet.
@@ -100,7 +103,7 @@ func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) 
 	}
 	plan.ids = nil // the largest thing on the heap, and done with
 
-	w := &packWriter{plan: plan, ix: &p.ix, sink: p.sink, progress: p.opts.Progress}
+	w := &packWriter{plan: plan, ix: &p.ix, sink: p.sink, progress: p.opts.Progress, leastSize: cmp.Or(p.opts.packSize, packSize)}
 	if err := w.write(ctx, plan.streams()); err != nil {
 		return err
 	}

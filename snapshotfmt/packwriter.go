@@ -24,10 +24,11 @@ const (
 // packWriter compresses pages on every core, and gathers the frames into packs
 // in order, so that the same input always gives the same bytes.
 type packWriter struct {
-	plan     *plan
-	ix       *index
-	sink     Sink
-	progress func(done, total int64)
+	plan      *plan
+	ix        *index
+	sink      Sink
+	progress  func(done, total int64)
+	leastSize int64
 
 	group   *errgroup.Group
 	buffers chan []byte
@@ -139,7 +140,7 @@ func (w *packWriter) gather(ctx context.Context, ordered <-chan *frameJob, idle 
 // packs that are left.
 func (w *packWriter) targetSize() int64 {
 	toCome := int64(len(w.pack)) + (w.pages-w.pagesDone)*(w.compressedWritten/max(1, w.pagesDone))
-	return max(packSize, toCome/int64(w.packsLeft+1))
+	return max(w.leastSize, toCome/int64(w.packsLeft+1))
 }
 
 func (w *packWriter) openPack(ctx context.Context) (err error) {

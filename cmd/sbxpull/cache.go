@@ -37,16 +37,13 @@ func newCacheCommand() *cobra.Command {
 	return cmd
 }
 
-func openCache() (*cache.Cache, error) {
+func openCache() (*cache.Cache, home.Dirs, error) {
 	dirs, err := home.Find("")
 	if err != nil {
-		return nil, err
+		return nil, dirs, err
 	}
 	config, err := hostconfig.Load(dirs)
-	if err != nil {
-		return nil, err
-	}
-	return cache.Open(dirs, config), nil
+	return cache.Open(dirs, config), dirs, err
 }
 
 func cachedName(info cache.Info) string {
@@ -54,7 +51,7 @@ func cachedName(info cache.Info) string {
 }
 
 func listCache(cmd *cobra.Command, _ []string) error {
-	c, err := openCache()
+	c, _, err := openCache()
 	if err != nil {
 		return err
 	}
@@ -82,7 +79,7 @@ func listCache(cmd *cobra.Command, _ []string) error {
 }
 
 func verifyCache(cmd *cobra.Command, _ []string) error {
-	c, err := openCache()
+	c, _, err := openCache()
 	if err != nil {
 		return err
 	}

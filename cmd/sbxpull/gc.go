@@ -3,11 +3,14 @@ package main
 import (
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/project"
 	"github.com/sbxkit/sbxkit/internal/units"
 )
 
@@ -20,15 +23,18 @@ func newGCCommand() *cobra.Command {
 		Short: "Free space in the template cache",
 		Long: `Remove templates that no tag names any more and pulls abandoned for a day, and
 then the least recently used until the cache fits its size. What is running, or
-was wanted by the last sync, always stays.`,
+was wanted by the last sync, always stays. Project drives unused for a week go too.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			c, err := openCache()
+			c, dirs, err := openCache()
 			if err != nil {
 				return err
 			}
 			opts.All = opts.All || cmd.Flags().Changed("max-size") && opts.MaxSize == 0
 			result, err := c.GC(opts)
+			if err == nil && !opts.DryRun {
+				err = collectProjects(dirs, opts.All, &result)
+			}
 			if err != nil {
 				return err
 			}
@@ -48,4 +54,14 @@ was wanted by the last sync, always stays.`,
 	cmd.Flags().BoolVar(&opts.All, "all", false, "remove every template that is neither running nor wanted")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "only list what would be removed")
 	return cmd
+}
+
+func collectProjects(dirs home.Dirs, all bool, result *cache.GCResult) error {
+	keep := 7 * 24 * time.Hour
+	if all {
+		keep = 0
+	}
+	freed, err := project.Collect(dirs.Projects(), keep)
+	result.Freed += freed
+	return err
 }

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
 )
@@ -112,11 +112,11 @@ func lock(ctx context.Context, path string, onWait func()) (*os.File, error) {
 		return nil, err
 	}
 	for {
-		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		err := flock.Lock(f, flock.TryExclusive)
 		if err == nil {
 			return f, nil
 		}
-		if errors.Is(err, unix.EWOULDBLOCK) {
+		if errors.Is(err, flock.ErrHeld) {
 			err = ctx.Err()
 		}
 		if err != nil {

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -50,7 +50,7 @@ func (e *entry) close() { e.hold.Close() }
 func (c *Cache) openEntry(d digest.Digest) (*entry, error) {
 	e := &entry{cache: c, dir: c.path(entriesDir, d.Encoded())}
 	var err error
-	if e.hold, err = lockDir(e.dir, unix.LOCK_SH); err != nil {
+	if e.hold, err = flock.Open(e.dir, flock.Shared); err != nil {
 		return nil, err
 	}
 	if e.raw, err = os.ReadFile(e.path(manifestFile)); err == nil {
@@ -80,7 +80,7 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 			return nil, err
 		}
 		// An eviction may come between the two steps.
-		if e.hold, err = lockDir(e.dir, unix.LOCK_SH); err != nil && !errors.Is(err, os.ErrNotExist) {
+		if e.hold, err = flock.Open(e.dir, flock.Shared); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return nil, err
 		}
 	}
@@ -89,22 +89,6 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 		return nil, err
 	}
 	return e, nil
-}
-
-// lockDir locks a directory, and makes sure that it was not evicted meanwhile.
-func lockDir(dir string, how int) (*os.File, error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	if err = unix.Flock(int(f.Fd()), how); err == nil && !isAt(f, dir) {
-		err = os.ErrNotExist
-	}
-	if err != nil {
-		f.Close()
-		return nil, &os.PathError{Op: "lock", Path: dir, Err: err}
-	}
-	return f, nil
 }
 
 func isAt(f *os.File, path string) bool {

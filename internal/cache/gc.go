@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/lazyfs"
 	"github.com/sbxkit/sbxkit/internal/units"
 )
@@ -100,8 +101,8 @@ func (c *Cache) trim(logf logFunc) {
 // so that no one finds half of it.
 func (c *Cache) evict(d digest.Digest) (gone bool, err error) {
 	dir := c.path(entriesDir, d.Encoded())
-	held, err := lockDir(dir, unix.LOCK_EX|unix.LOCK_NB)
-	if errors.Is(err, unix.EWOULDBLOCK) || errors.Is(err, os.ErrNotExist) {
+	held, err := flock.Open(dir, flock.TryExclusive)
+	if errors.Is(err, flock.ErrHeld) || errors.Is(err, os.ErrNotExist) {
 		return false, nil
 	}
 	if err != nil {

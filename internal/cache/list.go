@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -55,7 +55,7 @@ func (c *Cache) List() ([]Info, error) {
 // read returns false if the entry has gone. It describes a damaged one as far
 // as it can, so that it can be removed.
 func (info *Info) read(dir string) bool {
-	probe, err := lockDir(dir, unix.LOCK_EX|unix.LOCK_NB)
+	probe, err := flock.Open(dir, flock.TryExclusive)
 	if errors.Is(err, os.ErrNotExist) {
 		return false
 	}

@@ -6,16 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/reexec"
+	"github.com/sbxkit/sbxkit/internal/unixsock"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -78,21 +77,14 @@ type Launch struct {
 // open. A read of that file blocks until serving has failed, and then gives the
 // reason, or EOF if the server was killed.
 func (p Place) Connect(ctx context.Context, launch Launch, fill bool) (*os.File, error) {
-	dir, err := os.Open(p.Dir)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	// A socket's address is too short for some paths.
-	address := &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketFile)}
 	for launches := 0; ctx.Err() == nil; time.Sleep(time.Millisecond) {
-		if launched, err := p.launchIfAbsent(address, launch); err != nil {
+		if launched, err := p.launchIfAbsent(launch); err != nil {
 			return nil, fmt.Errorf("starting the page server: %w", err)
 		} else if launched {
 			launches++
 		}
 		// No answer is from a server that is ending, or has yet to listen.
-		if watch, err := greet(ctx, address, fill); watch != nil || err != nil {
+		if watch, err := p.greet(ctx, fill); watch != nil || err != nil {
 			return watch, err
 		}
 		if launches == 3 {
@@ -103,8 +95,10 @@ func (p Place) Connect(ctx context.Context, launch Launch, fill bool) (*os.File,
 	return nil, context.Cause(ctx)
 }
 
-func greet(ctx context.Context, address *net.UnixAddr, fill bool) (*os.File, error) {
-	conn, err := net.DialUnix("unix", nil, address)
+func (p Place) socket() string { return filepath.Join(p.Dir, socketFile) }
+
+func (p Place) greet(ctx context.Context, fill bool) (*os.File, error) {
+	conn, err := unixsock.Dial(p.socket())
 	if err != nil {
 		return nil, nil //nolint:nilerr // the caller tries again
 	}
@@ -137,9 +131,9 @@ func (p Place) claim() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	if err := flock.Lock(lock, flock.TryExclusive); err != nil {
 		lock.Close()
-		if errors.Is(err, unix.EWOULDBLOCK) {
+		if errors.Is(err, flock.ErrHeld) {
 			return nil, nil
 		}
 		return nil, err
@@ -160,18 +154,17 @@ func (p Place) Clear() error {
 
 // launchIfAbsent listens on the server's behalf, so that clients can connect
 // before it has started.
-func (p Place) launchIfAbsent(address *net.UnixAddr, launch Launch) (launched bool, err error) {
+func (p Place) launchIfAbsent(launch Launch) (launched bool, err error) {
 	lock, err := p.claim()
 	if lock == nil {
 		return false, err
 	}
 	defer lock.Close()
-	os.Remove(address.Name)
-	listener, err := net.ListenUnix("unix", address)
+	os.Remove(p.socket())
+	listener, err := unixsock.Listen(p.socket())
 	if err != nil {
 		return false, err
 	}
-	listener.SetUnlinkOnClose(false)
 	defer listener.Close()
 	socket, err := listener.File()
 	if err != nil {

@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -72,7 +71,7 @@ func (p Place) Serve(ctx context.Context, timeout time.Duration, logf func(strin
 	if err != nil {
 		return err
 	}
-	defer os.Remove(filepath.Join(p.Dir, socketFile))
+	defer os.Remove(p.socket())
 	defer listener.Close()
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
