@@ -90,7 +90,7 @@ func (p *planner) expose(s *stage, c *instructions.ExposeCommand) error {
 func (p *planner) addStep(s *stage, command instructions.Command, action action, read inputs, origins []*origin) {
 	added := &step{
 		at: p.at(command.Location()), stage: s.name, text: strings.Join(strings.Fields(fmt.Sprint(command)), " "),
-		action: action, inputs: read, origins: origins, uncertain: p.unset,
+		action: action, inputs: read, origins: origins, uncertain: p.uncertain,
 		parent: s.files, result: &state{},
 	}
 	p.steps = append(p.steps, added)

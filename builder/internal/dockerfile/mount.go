@@ -43,6 +43,7 @@ func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error
 		a.read.add("the source of the mount at "+mount.Target, o.describe())
 	}
 	if mount.Target == "/" {
+		p.uncertain = p.uncertain || !path.IsAbs(m.Target) && s.config.WorkingDir == ""
 		return invalidf("a mount cannot cover /: give it another target, or set WORKDIR first")
 	}
 	a.addMount(mount)

@@ -48,8 +48,9 @@ type planner struct {
 	replaced string
 	planned  map[int]*stage
 	images   map[string]*stage
-	// unset says that the current instruction used a variable with no value.
-	unset bool
+	// uncertain says that the current instruction may rest on a setting of the
+	// base image. Lint does not see those, and so reports no error in it.
+	uncertain bool
 }
 
 func planFile(opts Options, open imageOpener) (*plan, error) {
@@ -138,11 +139,11 @@ func (p *planner) stage(index int) (*stage, error) {
 	s := base.derive(cmp.Or(source.Name, strconv.Itoa(index)))
 	s.index = index
 	for _, command := range source.Commands {
-		p.unset = false
-		// A variable that lint cannot see may come from the base image.
-		if err := p.apply(s, command); err != nil && (p.open != nil || !p.unset) {
+		p.uncertain = s.uncertain && strings.Contains(fmt.Sprint(command), "$")
+		if err := p.apply(s, command); err != nil && (p.open != nil || !p.uncertain) {
 			return nil, p.at(command.Location()).locate(err)
 		}
+		s.uncertain = s.uncertain || p.uncertain
 	}
 	p.planned[index] = s
 	return s, nil
@@ -202,7 +203,7 @@ func (p *planner) source(s *stage, name string) (*stage, error) {
 		return nil, invalidf("from=%s does not name an earlier stage", name)
 	}
 	// The other stage's instructions must not count as the current one.
-	defer func(unset bool) { p.unset = unset }(p.unset)
+	defer func(uncertain bool) { p.uncertain = uncertain }(p.uncertain)
 	return p.stage(index)
 }
 
@@ -243,7 +244,7 @@ func (p *planner) expander(scope variables) func(string) (string, error) {
 func (p *planner) expanderWith(lex *shell.Lex, scope variables) func(string) (string, error) {
 	return func(word string) (string, error) {
 		expanded, unset, err := lex.ProcessWord(word, scope)
-		p.unset = p.unset || len(unset) > 0
+		p.uncertain = p.uncertain || len(unset) > 0
 		return expanded, err
 	}
 }

@@ -25,6 +25,8 @@ type stage struct {
 	variables variables
 	// ownCmd says that CMD was set here, so that ENTRYPOINT leaves it be.
 	ownCmd bool
+	// uncertain says that some variable may rest on the base image's.
+	uncertain bool
 	// digest and triggers (ONBUILD) are those of the image that it starts from.
 	digest   string
 	triggers []string

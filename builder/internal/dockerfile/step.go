@@ -20,7 +20,7 @@ type step struct {
 	// inputs are all that the step reads, but for parent and other stages.
 	inputs  inputs
 	origins []*origin
-	// uncertain says that the step used a variable with no value.
+	// uncertain says that the step may rest on the base image's variables.
 	uncertain      bool
 	parent, result *state
 }
