@@ -185,7 +185,7 @@ var mistakes = map[string]string{
 	"VOLUME /x":                          "VOLUME is not supported",
 	"STOPSIGNAL 9":                       "STOPSIGNAL is not supported",
 	"HEALTHCHECK CMD a":                  "HEALTHCHECK is not supported",
-	"RNU a":                              "did you mean RUN",
+	"COPPY a b":                          "did you mean COPY",
 	"RUN":                                "needs a command",
 	"RUN --privileged a":                 "--privileged",
 	"RUN --security=insecure a":          "--security is not supported",
