@@ -2,19 +2,38 @@
 package main
 
 import (
+	"errors"
 	"os"
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/builder"
+	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 // root gets its subcommands from the init function of each one's file.
 var root = &cobra.Command{
 	Use:   "sbxbuild",
 	Short: "Build warm microVM templates from OCI images and publish them",
+	Long: `Build warm microVM templates from OCI images and publish them.
+
+The exit status is 2 for a mistake in the flags, the recipe or its Dockerfile,
+3 for a template that failed a gate, 75 for a fault that a retry may cure, 130
+after an interrupt, and 1 for any other failure.`,
 }
 
 func main() { os.Exit(cli.Main(root, exitCode)) }
 
-func exitCode(error) int { return cli.ExitFailure }
+func exitCode(err error) int {
+	switch {
+	case errors.Is(err, registry.ErrTemporary) || errors.Is(err, errTimeout):
+		return cli.ExitTemporary
+	case errors.Is(err, builder.ErrInvalid) || errors.Is(err, recipe.ErrInvalid):
+		return cli.ExitInvalid
+	case errors.Is(err, builder.ErrGate):
+		return cli.ExitGate
+	}
+	return cli.ExitFailure
+}

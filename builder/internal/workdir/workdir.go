@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/lazyfs"
 )
 
 // Dir is a directory that is locked for as long as its process lives.
@@ -43,7 +45,20 @@ func New(ctx context.Context, parent string) (*Dir, error) {
 }
 
 // Close removes the directory.
-func (d *Dir) Close() error { return errors.Join(os.RemoveAll(d.Path), d.lock.Close()) }
+func (d *Dir) Close() error {
+	unmountBelow(d.Path)
+	return errors.Join(os.RemoveAll(d.Path), d.lock.Close())
+}
+
+// unmountBelow detaches the mounts that a killed rehearsal left.
+func unmountBelow(dir string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if path := filepath.Join(dir, entry.Name()); entry.IsDir() && lazyfs.Unmount(path) != nil {
+			unmountBelow(path)
+		}
+	}
+}
 
 func sweep(parent string) {
 	impatient, cancel := context.WithCancel(context.Background())

@@ -1,0 +1,113 @@
+package builder
+
+import (
+	"cmp"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/sbxkit/sbxkit/builder/recipe"
+	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/registry/sign"
+)
+
+// Options describe a build. Only Recipe is required.
+type Options struct {
+	Recipe *recipe.Recipe
+	// Home stands in for $SBX_HOME.
+	Home string
+	// Tag names the template in the local store. The default is Push's name and
+	// tag, else the recipe's name and "latest".
+	Tag registry.Ref
+
+	// From replaces the recipe's image, or its Dockerfile's base.
+	From string
+	// Target and BuildArgs override the recipe's.
+	Target    string
+	BuildArgs map[string]string
+	// Secrets are for RUN --mount=type=secret, by id. A template that holds the
+	// bytes of one is refused.
+	Secrets map[string][]byte
+	// Allow adds to what the recipe lets the guest reach during the build.
+	Allow []string
+
+	// NoCache runs every Dockerfile step, and builds even if nothing has changed.
+	NoCache bool
+	// CacheFrom and CacheTo keep Dockerfile steps in stores.
+	CacheFrom []registry.Ref
+	CacheTo   registry.Ref
+	// StepTimeout bounds each Dockerfile step. The default is an hour.
+	StepTimeout time.Duration
+
+	// VMM is auto (the default), firecracker or qemu.
+	VMM string
+	// Kernel is the guest kernel's source. The default is $SBX_KERNEL, else the
+	// distribution's package.
+	Kernel string
+	// For names files from `sbxpull doctor --profile`. Each of those hosts must
+	// be able to restore the result.
+	For []string
+
+	// Push is where the template is published.
+	Push registry.Ref
+	// Replace drops the variants for other hosts from under Push's tag.
+	Replace bool
+	// Base is the template whose pages are not stored again. The default is what
+	// Push names now, else what Tag does. NoBase starts afresh.
+	Base   registry.Ref
+	NoBase bool
+	// Signer signs the template, which then inherits only from a base that was
+	// signed by it or by one of BaseKeys.
+	Signer   *sign.PrivateKey
+	BaseKeys sign.Keys
+
+	// Verify reads the template back from Push, else from the local store, and
+	// restores it before that tag moves.
+	Verify bool
+	Limits Limits
+	// Clones is how many restores are timed and verified. The default is 3, or 1
+	// in a rehearsal that has no limit to meet.
+	Clones int
+
+	// Compare asks for Result.Changes, which reads the base's list of files.
+	Compare bool
+	// Log gets progress and the guest's output.
+	Log io.Writer
+	// ShellOnFailure opens a shell, on this process's standard streams, in a
+	// guest in which a command has failed.
+	ShellOnFailure bool
+}
+
+func isSet(ref registry.Ref) bool { return ref != registry.Ref{} }
+
+// complete checks the options and fills in Tag.
+func (o *Options) complete() (err error) {
+	switch {
+	case o.Recipe == nil:
+		return invalidf("the build has no recipe")
+	case o.Tag.Digest != "" || o.Push.Digest != "" || o.CacheTo.Digest != "":
+		return invalidf("a digest cannot be written to: name a tag")
+	case isSet(o.Tag) && !o.Tag.IsLocal():
+		return invalidf("-t takes a local NAME:TAG: to publish %s, use --push", o.Tag)
+	case isSet(o.Push) && o.Push.IsLocal():
+		return invalidf("--push %s names no store: write file:///DIR/NAME:TAG, s3://BUCKET/NAME:TAG or HOST/REPO:TAG", o.Push)
+	case o.NoBase && isSet(o.Base):
+		return invalidf("--base and --no-base contradict each other")
+	case o.Recipe.Dockerfile == "" && (o.Target != "" || len(o.BuildArgs) > 0):
+		return invalidf("--target and --build-arg are for a Dockerfile, and %s has none", o.Recipe.Path)
+	case !isSet(o.Tag) && isSet(o.Push):
+		o.Tag, err = registry.ParseRef(o.Push.Name() + ":" + o.Push.Tag)
+	case !isSet(o.Tag):
+		o.Tag, err = registry.ParseRef(o.Recipe.Name)
+	}
+	return mark(cmp.Or(err, o.network().Policy.Validate(), checkClones(o.Clones, o.Verify)), ErrInvalid)
+}
+
+func (o *Options) network() egress.Config {
+	network := o.Recipe.Network
+	return egress.Config{Policy: egress.Policy{Public: network.Public, Allow: slices.Concat(network.Allow, o.Allow)}}
+}
+
+// destination is the tag that the build is for.
+func (o *Options) destination() registry.Ref { return cmp.Or(o.Push, o.Tag) }

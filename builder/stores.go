@@ -1,0 +1,78 @@
+package builder
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// stores opens references.
+type stores struct {
+	dirs   home.Dirs
+	config hostconfig.Config
+	logf   func(format string, args ...any)
+}
+
+// openStores follows the host's configuration but for its mirrors: a builder
+// must see what the origin holds.
+func openStores(homeDir string, logf func(format string, args ...any)) (s stores, err error) {
+	if s.dirs, err = home.Find(homeDir); err == nil {
+		s.config, err = hostconfig.Load(s.dirs)
+	}
+	s.config.Mirrors, s.logf = nil, logf
+	return s, err
+}
+
+func (s stores) open(ctx context.Context, ref registry.Ref) (registry.Store, error) {
+	return registry.Open(ctx, ref, s.config.Registry(s.dirs, s.logf))
+}
+
+// resolve returns the one or more templates that ref names, newest first.
+func (s stores) resolve(ctx context.Context, ref registry.Ref) (registry.Store, []registry.Variant, error) {
+	store, err := s.open(ctx, ref)
+	if err != nil {
+		return nil, nil, err
+	}
+	variants, err := registry.Variants(ctx, store, ref.TagOrDigest())
+	return store, variants, err
+}
+
+// nearestFirst orders variants by their likeness to any of wanted: for the
+// same hosts, then for the same architecture.
+func nearestFirst(variants []registry.Variant, wanted ...registry.Variant) []registry.Variant {
+	distance := func(v registry.Variant) int {
+		switch {
+		case slices.ContainsFunc(wanted, func(w registry.Variant) bool { return w.Label() == v.Label() }):
+			return 0
+		case slices.ContainsFunc(wanted, func(w registry.Variant) bool { return w.Platform.Arch == v.Platform.Arch }):
+			return 1
+		}
+		return 2
+	}
+	return slices.SortedStableFunc(slices.Values(variants), func(a, b registry.Variant) int { return cmp.Compare(distance(a), distance(b)) })
+}
+
+// whole checks that a store has blobs, without reading them.
+func whole(ctx context.Context, store registry.Store, blobs []ocispec.Descriptor) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(8)
+	for _, blob := range blobs {
+		group.Go(func() error {
+			size, err := store.StatBlob(ctx, blob.Digest)
+			if err == nil && size != blob.Size {
+				return fmt.Errorf("%w: blob %s has %d bytes, not %d", snapshotfmt.ErrCorrupt, blob.Digest, size, blob.Size)
+			}
+			return err
+		})
+	}
+	return group.Wait()
+}

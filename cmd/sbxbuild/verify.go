@@ -1,0 +1,56 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/builder"
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/registry/sign"
+)
+
+func init() { root.AddCommand(newVerifyCommand()) }
+
+func newVerifyCommand() *cobra.Command {
+	var opts builder.VerifyOptions
+	var flags runFlags
+	var keys []string
+	cmd := &cobra.Command{
+		Use:   "verify REF",
+		Short: "Prove that a stored template restores and works",
+		Long: `Pull a template from its store into an empty cache, restore several clones, run
+its check in each, and confirm that they differ in randomness, hostname and
+machine-id.
+
+` + refHelp,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ref, err := registry.ParseRef(args[0])
+			if err == nil {
+				opts.Keys, err = sign.LoadKeys(keys...)
+			}
+			if err != nil {
+				return cli.Usagef("%w", err)
+			}
+			opts.Log, opts.Limits, opts.Clones = cmd.ErrOrStderr(), flags.limits, flags.clones
+			return flags.run(cmd, printVerified, func(ctx context.Context) (*builder.Result, error) { return builder.Verify(ctx, ref, opts) })
+		},
+	}
+	flags.add(cmd)
+	f := cmd.Flags()
+	f.StringArrayVar(&keys, "key", nil, "fail unless a public key in `FILE` signed the template (repeatable)")
+	f.BoolVar(&opts.AllowEmulated, "allow-emulated", false, "take an emulated template on a host that can run Firecracker")
+	f.BoolVar(&opts.AllowOtherHost, "allow-other-host", false, "take a template made on another CPU model or host kernel")
+	return cmd
+}
+
+func printVerified(w io.Writer, r *builder.Result) {
+	fmt.Fprintf(w, "verified\t%s %s\n", r.Ref, r.Digest)
+	for _, gate := range r.Gates {
+		fmt.Fprintf(w, "%s\t%s\n", gate.Name, gate.Detail)
+	}
+}
