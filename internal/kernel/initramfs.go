@@ -3,10 +3,13 @@ package kernel
 import (
 	"bufio"
 	"cmp"
+	"debug/elf"
 	"fmt"
 	"os"
 	"path"
 	"path/filepath"
+	"runtime"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,6 +18,9 @@ import (
 // initBinary as /init, /dev/console, and the kernel's modules in /modules, named
 // so that they sort in load order. The same inputs give the same bytes.
 func (k *Kernel) WriteInitramfs(file, initBinary string) error {
+	if err := CheckInit(initBinary); err != nil {
+		return err
+	}
 	f, err := os.Create(file)
 	if err != nil {
 		return err
@@ -30,6 +36,23 @@ func (k *Kernel) WriteInitramfs(file, initBinary string) error {
 	archive.add("TRAILER!!!", 0, 0, nil)
 	if err := cmp.Or(archive.err, archive.w.Flush(), f.Close()); err != nil {
 		return fmt.Errorf("writing the initramfs: %w", err)
+	}
+	return nil
+}
+
+// CheckInit says why a program cannot run alone in an initramfs. The kernel
+// would only panic, saying that there is no such file.
+func CheckInit(program string) error {
+	f, err := elf.Open(program)
+	if err != nil {
+		return fmt.Errorf("%s is not a Linux program: %w", program, err)
+	}
+	defer f.Close()
+	if want := map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}[runtime.GOARCH]; f.Machine != want {
+		return fmt.Errorf("%s is for %s, and guests here are %s: build it with GOARCH=%[3]s", program, f.Machine, runtime.GOARCH)
+	}
+	if slices.ContainsFunc(f.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
+		return fmt.Errorf("%s is dynamically linked: build it with CGO_ENABLED=0, and without -race or -buildmode=pie", program)
 	}
 	return nil
 }

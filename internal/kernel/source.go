@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -16,7 +17,14 @@ func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error)
 		return nil, err
 	}
 	info, err := os.Stat(path)
-	if err != nil {
+	switch {
+	case err == nil:
+	// Without a tag or a transport it is a mistyped file name, not a reason to ask a registry.
+	case strings.Contains(source, ":") && !strings.HasPrefix(source, "/") && !strings.HasPrefix(source, "."):
+		return l.fromImage(ctx, source)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, errors.New("no such file (an OCI image needs its tag, as in NAME:TAG or oci:DIR)")
+	default:
 		return nil, err
 	}
 	if filepath.Base(path) == imageFile {

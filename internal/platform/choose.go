@@ -49,14 +49,14 @@ func (p Profile) Choose(want string) (choice Choice, err error) {
 	switch name {
 	case "", "auto":
 		name = firecracker.Name
-		if len(p.installed(name)) == 0 {
+		if len(p.Installed(name)) == 0 {
 			choice.FellBack, choice.Reason, name = true, p.Unusable[name], qemu.Name
 		}
 	case firecracker.Name, qemu.Name:
 	default:
 		return choice, fmt.Errorf("unknown VMM %q: use auto, firecracker or qemu", want)
 	}
-	switch infos := p.installed(name); {
+	switch infos := p.Installed(name); {
 	case len(infos) > 0:
 		choice.Driver, err = Driver(infos[0])
 		return choice, err

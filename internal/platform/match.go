@@ -59,7 +59,7 @@ func (p Profile) match(t snapshotfmt.Platform, overrides Overrides) (vmm.Info, e
 	case err != nil:
 	case !t.Emulated:
 		err = p.matchHardware(t, overrides)
-	case len(p.installed(firecracker.Name)) > 0 && !overrides.AllowEmulated:
+	case len(p.Installed(firecracker.Name)) > 0 && !overrides.AllowEmulated:
 		err = refuse("the template runs in software emulation, which is no security boundary, " +
 			"and the host can run Firecracker: build it with --vmm firecracker, or pass --allow-emulated")
 	}
@@ -70,7 +70,7 @@ func (p Profile) match(t snapshotfmt.Platform, overrides Overrides) (vmm.Info, e
 // matchVMM finds a VMM that reads the template's state: the very version that
 // wrote it, if that is installed.
 func (p Profile) matchVMM(t snapshotfmt.Platform) (vmm.Info, error) {
-	infos := p.installed(t.VMM)
+	infos := p.Installed(t.VMM)
 	if len(infos) == 0 {
 		why := cmp.Or(p.Unusable[t.VMM], "it is not installed")
 		return vmm.Info{}, refuse("the template needs %s %s, which the host cannot run: %s", t.VMM, t.VMMVersion, why)

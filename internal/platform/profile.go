@@ -78,8 +78,8 @@ func ReadProfile(file string) (Profile, error) {
 	return p, nil
 }
 
-// installed returns the usable versions of one VMM.
-func (p Profile) installed(name string) (infos []vmm.Info) {
+// Installed returns the usable versions of one VMM.
+func (p Profile) Installed(name string) (infos []vmm.Info) {
 	for _, info := range p.VMMs {
 		if info.Name == name {
 			infos = append(infos, info)

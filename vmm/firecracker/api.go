@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/unixsock"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
 
@@ -44,7 +45,7 @@ type api struct {
 // dialAPI waits for the Firecracker launched in dir to listen.
 func dialAPI(ctx context.Context, dir string) (*api, error) {
 	for wait := newBackoff(); ; {
-		conn, err := launch.Dial(filepath.Join(dir, workDir, apiSocket))
+		conn, err := unixsock.Dial(filepath.Join(dir, workDir, apiSocket))
 		switch {
 		case err == nil:
 			return &api{conn, peerOf(conn)}, nil

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sbxkit/sbxkit/internal/release"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
@@ -27,6 +29,8 @@ type vm struct {
 	jailed  bool
 	dir     string // Firecracker's working directory
 	api     *api
+	// tracksPages is set if KVM logs the pages that the guest writes.
+	tracksPages bool
 
 	mu   sync.Mutex // guards the API's exchanges and spec.Drives
 	spec vmm.Spec
@@ -82,8 +86,8 @@ func (v *vm) drives() (files []file, err error) {
 
 func (v *vm) boot(ctx context.Context, drives []file) error {
 	boot := v.spec.Boot
-	// Dirty pages are tracked so that a snapshot can leave the others as holes.
-	machine := object{"vcpu_count": v.spec.CPUs, "mem_size_mib": v.spec.Memory >> 20, "track_dirty_pages": true}
+	v.tracksPages = hasSwap()
+	machine := object{"vcpu_count": v.spec.CPUs, "mem_size_mib": v.spec.Memory >> 20, "track_dirty_pages": v.tracksPages}
 	requests := []request{{http.MethodPut, "/machine-config", machine}}
 	if template := strings.TrimSpace(boot.CPUTemplate); strings.HasPrefix(template, "{") {
 		requests = append(requests, request{http.MethodPut, "/cpu-config", json.RawMessage(template)})
@@ -170,13 +174,24 @@ func (v *vm) Snapshot(ctx context.Context, memory, state string) error {
 		return err
 	}
 	// The first Diff of a booted VM is whole, and sparse where Full is not.
+	kind := "Diff"
+	if !v.tracksPages && hasSwap() {
+		kind = "Full"
+	}
 	err := v.api.call(ctx,
 		request{http.MethodPatch, "/vm", object{"state": "Paused"}},
-		request{http.MethodPut, "/snapshot/create", object{"snapshot_type": "Diff", "snapshot_path": stateFile, "mem_file_path": memoryFile}})
+		request{http.MethodPut, "/snapshot/create", object{"snapshot_type": kind, "snapshot_path": stateFile, "mem_file_path": memoryFile}})
 	if err != nil {
 		return fmt.Errorf("saving the guest: %w", err)
 	}
 	return errors.Join(v.collect(memoryFile, memory), v.collect(stateFile, state))
+}
+
+// hasSwap reports whether the host may page a guest out. If not, a Diff can take
+// the resident pages, and the guest is spared the cost of logging its writes.
+func hasSwap() bool {
+	var info unix.Sysinfo_t
+	return unix.Sysinfo(&info) != nil || info.Totalswap > 0
 }
 
 // collect moves a file that Firecracker wrote out of its reach.

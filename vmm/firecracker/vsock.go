@@ -9,6 +9,7 @@ import (
 	"net"
 	"path/filepath"
 
+	"github.com/sbxkit/sbxkit/internal/unixsock"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
@@ -42,7 +43,7 @@ func (v *vm) Dial(ctx context.Context) (io.ReadWriteCloser, error) {
 }
 
 func (v *vm) dialPort(ctx context.Context, port int) (net.Conn, error) {
-	conn, err := launch.Dial(filepath.Join(v.dir, vsockSocket))
+	conn, err := unixsock.Dial(filepath.Join(v.dir, vsockSocket))
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errEnded, err)
 	}

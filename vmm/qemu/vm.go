@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"sync"
 
+	"github.com/sbxkit/sbxkit/internal/unixsock"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
@@ -28,11 +29,11 @@ type vm struct {
 func (d *driver) Connect(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 	// The channel comes first: the guest was saved with it connected, and must
 	// find it so, or it would see the port close and open.
-	agent, err := launch.Dial(filepath.Join(spec.Dir, agentSocket))
+	agent, err := unixsock.Dial(filepath.Join(spec.Dir, agentSocket))
 	if err != nil {
 		return nil, fmt.Errorf("QEMU has ended: %w", err)
 	}
-	conn, err := launch.Dial(filepath.Join(spec.Dir, monitorSocket))
+	conn, err := unixsock.Dial(filepath.Join(spec.Dir, monitorSocket))
 	if err != nil {
 		agent.Close()
 		return nil, fmt.Errorf("QEMU has ended: %w", err)

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -20,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/kernel"
 	"github.com/sbxkit/sbxkit/internal/lab"
 	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/unixsock"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
@@ -149,13 +149,12 @@ func prepare(k *kernel.Kernel) (*inherited, error) {
 
 // pendingConnection returns a listening socket, and a client that waits to be accepted.
 func pendingConnection(path string) (listening, client *os.File, err error) {
-	address := &net.UnixAddr{Name: path, Net: "unix"}
-	listener, err := net.ListenUnix("unix", address)
+	listener, err := unixsock.Listen(path)
 	if err != nil {
 		return nil, nil, err
 	}
 	defer listener.Close()
-	conn, err := net.DialUnix("unix", nil, address)
+	conn, err := unixsock.Dial(path)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -1,0 +1,47 @@
+package main
+
+import (
+	"cmp"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/doctor"
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/platform"
+)
+
+func init() { root.AddCommand(newDoctorCommand()) }
+
+func newDoctorCommand() *cobra.Command {
+	var asProfile bool
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Say whether this machine can restore templates, and how to get what is missing",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			dirs, err := home.Find("")
+			if err != nil {
+				return err
+			}
+			if asProfile {
+				return printProfile(cmd, dirs)
+			}
+			report, err := doctor.Host(dirs)
+			if err != nil {
+				return err
+			}
+			return cmp.Or(cli.Print(cmd, report, report.WriteText), report.Err())
+		},
+	}
+	cmd.Flags().BoolVar(&asProfile, "profile", false, "describe this host as JSON, for sbxbuild build --for")
+	return cmd
+}
+
+func printProfile(cmd *cobra.Command, dirs home.Dirs) error {
+	profile, err := platform.HostProfile(dirs)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(cmd.Flags().Set("json", "true"), cli.Print(cmd, profile, nil))
+}
