@@ -68,3 +68,9 @@ func TestGuest(t *testing.T) {
 		}
 	})
 }
+
+func BenchmarkRestore(b *testing.B) {
+	driver := emulator(b)
+	spec := vmmtest.Build(b, driver).Spec(b, "scratch")
+	vmmtest.Benchmark(b, driver, spec, "ping")
+}

@@ -29,6 +29,7 @@ type Guest struct {
 
 	t        testing.TB
 	driver   vmm.Driver
+	launched time.Time
 	lifeline *os.File
 	output   bytes.Buffer
 	ended    chan struct{}
@@ -51,10 +52,13 @@ func check(t testing.TB, err error) {
 	}
 }
 
-// Launch starts a VMM for spec, to which it gives an ID and a Dir.
+// Launch starts a VMM for spec, to which it gives an ID, and a Dir if it has none.
 func Launch(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 	t.Helper()
-	spec.ID, spec.Dir = rand.Text(), AwkwardDir(t)
+	spec.ID = rand.Text()
+	if spec.Dir == "" {
+		spec.Dir = AwkwardDir(t)
+	}
 	g := &Guest{Spec: spec, t: t, driver: driver, ended: make(chan struct{})}
 	var files vmm.Files
 	output, outputEnd, err := os.Pipe()
@@ -74,6 +78,7 @@ func Launch(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 			t.Logf("the VMM's output:\n%s", output)
 		}
 	})
+	g.launched = time.Now()
 	g.PID, err = driver.Launch(spec, files)
 	check(t, err)
 	return g

@@ -76,7 +76,8 @@ func Build(t testing.TB, driver vmm.Driver) Template {
 	g.Expect("write /kept warm", "")
 
 	spec, dir := g.Spec, AwkwardDir(t)
-	spec.Boot, spec.Restore = nil, &vmm.Restore{Memory: filepath.Join(dir, "memory"), State: filepath.Join(dir, "vmstate")}
+	spec.Dir, spec.Boot = "", nil
+	spec.Restore = &vmm.Restore{Memory: filepath.Join(dir, "memory"), State: filepath.Join(dir, "vmstate")}
 	if err := g.Snapshot(t.Context(), spec.Drives[0].Path, spec.Restore.State); err == nil {
 		t.Fatal("Snapshot replaced an existing file")
 	}
@@ -97,6 +98,9 @@ func (tpl Template) Spec(t testing.TB, name string) vmm.Spec {
 	spec.Drives[1].Path = Disk(t, name)
 	return spec
 }
+
+// On returns tpl as another driver of the same VMM restores it.
+func (tpl Template) On(driver vmm.Driver) Template { return Template{driver, tpl.spec} }
 
 // Run checks the contract of vmm.Driver on clones of tpl.
 func (tpl Template) Run(t *testing.T) {
