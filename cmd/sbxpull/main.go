@@ -2,11 +2,14 @@
 package main
 
 import (
+	"errors"
 	"os"
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 // root gets its subcommands from the init function of each one's file.
@@ -17,4 +20,12 @@ var root = &cobra.Command{
 
 func main() { os.Exit(cli.Main(root, exitCode)) }
 
-func exitCode(error) int { return cli.ExitFailure }
+func exitCode(err error) int {
+	switch {
+	case errors.Is(err, host.ErrInvalidOption):
+		return cli.ExitInvalid
+	case errors.Is(err, registry.ErrTemporary):
+		return cli.ExitTemporary
+	}
+	return cli.ExitFailure
+}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/sparse"
 )
 
@@ -36,8 +37,7 @@ func Claim(spareDir, template, dst string) error {
 	return nil
 }
 
-// Stock makes the spares that spareDir lacks, unless Claim is quick without
-// them or another process is making them.
+// Stock makes the spares that spareDir lacks, unless Claim is quick without them.
 func Stock(spareDir, template string) error {
 	var st unix.Stat_t
 	if spareDir == "" || unix.Stat(template, &st) != nil || st.Blocks*512 < small {
@@ -46,14 +46,11 @@ func Stock(spareDir, template string) error {
 	if err := os.Mkdir(spareDir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	dir, err := os.Open(spareDir)
+	dir, err := flock.Open(spareDir, flock.Exclusive)
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
-	if unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		return nil //nolint:nilerr // its holder does the work
-	}
 	partial := filepath.Join(spareDir, "partial")
 	defer os.Remove(partial)
 	if sparse.Clone(partial, template) == nil {

@@ -82,6 +82,8 @@ func (s *supervisor) obey(o order) (any, error) {
 		return s.publish(func(*Info) { s.expireIn(o.TTL) })
 	case verbConsole:
 		return []byte(s.mask(s.machine.Console().String())), nil
+	case verbConfig:
+		return s.spec.Bundle.Config, nil
 	case verbWait:
 		<-s.gone
 		return nil, nil

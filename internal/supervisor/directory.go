@@ -10,8 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/machine"
@@ -67,32 +66,17 @@ func createDirectory(dirs home.Dirs) (*os.File, error) {
 			return nil, fmt.Errorf("making the sandbox's directory (set SBX_HOME to use another place): %w", err)
 		}
 		// Until it is locked, a sweep may take it for litter.
-		dir, err := lock(path, unix.LOCK_EX)
+		dir, err := flock.Open(path, flock.Exclusive)
 		if !errors.Is(err, fs.ErrNotExist) {
 			return dir, err
 		}
 	}
 }
 
-func lock(path string, how int) (*os.File, error) {
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	if err = unix.Flock(int(dir.Fd()), how); err == nil {
-		_, err = os.Stat(path)
-	}
-	if err != nil {
-		_ = dir.Close()
-		return nil, err
-	}
-	return dir, nil
-}
-
 // sweep cleans up after a supervisor that died, and reports whether the sandbox is gone.
 func sweep(dirs home.Dirs, id string) bool {
 	path := filepath.Join(dirs.Sandboxes(), id)
-	dir, err := lock(path, unix.LOCK_EX|unix.LOCK_NB)
+	dir, err := flock.Open(path, flock.TryExclusive)
 	if err != nil {
 		return errors.Is(err, fs.ErrNotExist)
 	}

@@ -74,6 +74,8 @@ func supervise() int {
 	dir, hold, watch := inherited(directoryFD, "directory"), inherited(holdFD, "hold"), inherited(watchFD, "watch")
 	defer dir.Close()
 	defer hold.Close()
+	defer watch.Close()
+	defer launcher.Close()
 	messages := wire.NewMessages(launcher)
 	var h handover
 	if receive(messages, wire.KindData, &h) != nil {
@@ -88,7 +90,7 @@ func supervise() int {
 	s := &supervisor{spec: h.Spec, machine: machine.Own(driver, process, nil), gone: make(chan struct{}), record: record{
 		Driver: h.VMM, VM: h.VM,
 		Info: Info{
-			ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, State: Starting,
+			ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: Starting,
 			VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
 		},
 	}}
@@ -112,7 +114,8 @@ func supervise() int {
 	if err != nil {
 		reply(messages, nil, errors.New(s.mask(err.Error())))
 	}
-	_, _ = watch.Close(), unix.Shutdown(launcherFD, unix.SHUT_RDWR)
+	// Shutdown, unlike Close, works while another goroutine is reading.
+	_, _ = unix.Shutdown(watchFD, unix.SHUT_RDWR), unix.Shutdown(launcherFD, unix.SHUT_RDWR)
 	chores.Wait()
 	s.orders.Lock() // for good: the answers are out
 	return 0
@@ -133,9 +136,8 @@ func (s *supervisor) followSignals() {
 
 // followTemplate stops a lazily started sandbox once its pages cannot be had.
 func (s *supervisor) followTemplate(watch io.Reader) {
-	buf := make([]byte, 4096)
-	n, _ := watch.Read(buf) // its end is a reason too
-	reason := strings.TrimSpace(string(buf[:n]))
+	text, _ := io.ReadAll(io.LimitReader(watch, 4096)) // its end is a reason too
+	reason := strings.TrimSpace(string(text))
 	if reason == "" {
 		reason = "the process that served them has ended"
 	}

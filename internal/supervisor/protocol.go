@@ -30,6 +30,7 @@ const (
 	verbTTL     = "ttl"
 	verbConsole = "console"
 	verbWait    = "wait"
+	verbConfig  = "config"
 	verbStop    = "stop"
 )
 

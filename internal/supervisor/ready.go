@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/secret"
@@ -19,6 +20,9 @@ const defaultHookTimeout = time.Minute
 
 // restore brings the launched VM to ready, or to warm.
 func (s *supervisor) restore(watch *stopwatch) error {
+	if s.spec.HotFile != "" {
+		go cache.Prefetch(s.spec.Bundle, s.spec.HotFile)
+	}
 	var supplies *supplies
 	if !s.spec.Warm {
 		supplies = s.gather(s.spec.Options) // while the VMM starts

@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/unixsock"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // stopTimeout is how long a client waits for a supervisor to end by itself.
@@ -120,6 +121,13 @@ func (s *Sandbox) Forward(ctx context.Context, port Port) (Port, error) {
 func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 	_, err := s.update(ctx, order{Verb: verbTTL, TTL: ttl})
 	return err
+}
+
+// Config returns the config of the sandbox's template.
+func (s *Sandbox) Config(ctx context.Context) (*snapshotfmt.Config, error) {
+	var config *snapshotfmt.Config
+	err := s.ask(ctx, order{Verb: verbConfig}, &config)
+	return config, s.Explain(err)
 }
 
 // Console returns the end of the guest's console, as the guest wrote it.

@@ -21,6 +21,8 @@ type Spec struct {
 	Bundle snapshotfmt.Bundle
 	// Template and Digest name the bundle in listings.
 	Template, Digest string
+	// CachedTag says that the store was not asked what Template names now.
+	CachedTag bool
 	// HotFile, if set, lists the pages to read ahead.
 	HotFile string
 	// SpareDir, if set, holds spare copies of the scratch disk.
@@ -29,6 +31,8 @@ type Spec struct {
 	Hold *os.File `json:"-"`
 	// Watch, if set, stops the sandbox by giving a reason, or by its end.
 	Watch *os.File `json:"-"`
+	// Began, if set, is when the search for the template began.
+	Began time.Time
 	// SmallPages is for recording a hot set.
 	SmallPages bool
 	// Warm leaves the sandbox waiting for Claim, and ignores Options.
@@ -76,18 +80,19 @@ const (
 
 // Info describes a sandbox. It holds nothing secret, since it is kept in a file.
 type Info struct {
-	ID       string    `json:"id"`
-	Template string    `json:"template"`
-	Digest   string    `json:"digest"`
-	State    State     `json:"state"`
-	Reason   string    `json:"reason,omitempty"` // why it Failed
-	VMM      string    `json:"vmm"`
-	PID      int       `json:"pid"` // the supervisor's
-	VMMPID   int       `json:"vmmPid"`
-	Started  time.Time `json:"started"`
-	Expires  time.Time `json:"expires,omitzero"`
-	Ports    []Port    `json:"ports,omitempty"`
-	Phases   []Phase   `json:"phases,omitempty"`
+	ID        string    `json:"id"`
+	Template  string    `json:"template"`
+	Digest    string    `json:"digest"`
+	CachedTag bool      `json:"cachedTag,omitempty"`
+	State     State     `json:"state"`
+	Reason    string    `json:"reason,omitempty"` // why it Failed
+	VMM       string    `json:"vmm"`
+	PID       int       `json:"pid"` // the supervisor's
+	VMMPID    int       `json:"vmmPid"`
+	Started   time.Time `json:"started"`
+	Expires   time.Time `json:"expires,omitzero"`
+	Ports     []Port    `json:"ports,omitempty"`
+	Phases    []Phase   `json:"phases,omitempty"`
 }
 
 // Phase is one part of the way to ready.

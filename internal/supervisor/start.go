@@ -25,6 +25,10 @@ import (
 // spec.Hold and spec.Watch afterwards.
 func Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 	h := handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Watch: stopwatch{Last: time.Now()}}
+	if !spec.Began.IsZero() {
+		h.Watch.Last = spec.Began
+		h.Watch.lap("template")
+	}
 	dir, err := createDirectory(spec.Dirs)
 	if err != nil {
 		return nil, err

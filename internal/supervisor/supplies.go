@@ -2,12 +2,13 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/project"
+	"github.com/sbxkit/sbxkit/internal/volume"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -20,7 +21,7 @@ type supplies struct {
 
 // gather starts to collect what o asks for.
 func (s *supervisor) gather(o Options) *supplies {
-	got := &supplies{secrets: make([]wire.File, len(o.Secrets))}
+	got, owner := &supplies{secrets: make([]wire.File, len(o.Secrets))}, s.spec.Bundle.Config.Process
 	got.group.Go(func() error {
 		for _, port := range o.Ports {
 			if _, err := s.forward(port); err != nil {
@@ -29,8 +30,29 @@ func (s *supervisor) gather(o Options) *supplies {
 		}
 		return nil
 	})
-	if o.Project != "" || o.State != "" {
-		got.group.Go(func() error { return fmt.Errorf("projects and state volumes: %w", errors.ErrUnsupported) })
+	if o.Project != "" {
+		got.group.Go(func() error {
+			dirs := s.spec.Dirs
+			drive, err := project.Drive(s.ctx, dirs.Projects(), o.Project, project.Options{
+				AllowHome: o.AllowHome, UID: owner.UID, GID: owner.GID,
+				Exclude: []string{dirs.Data, dirs.Cache, dirs.Config}, // or it could show other volumes
+			})
+			if err == nil {
+				s.hold(drive.Hold)
+				got.project = drive.Path
+			}
+			return err
+		})
+	}
+	if o.State != "" {
+		got.group.Go(func() error {
+			v, err := volume.Open(s.spec.Dirs.Volumes(), o.State, o.StateSize)
+			if err == nil {
+				s.hold(v.Lock)
+				got.state = v.Path
+			}
+			return err
+		})
 	}
 	for i, spec := range o.Secrets {
 		got.group.Go(func() error {

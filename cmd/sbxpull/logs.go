@@ -1,0 +1,38 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+)
+
+func init() { root.AddCommand(newLogsCommand()) }
+
+func newLogsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "logs ID",
+		Short:             "Print the end of a sandbox's console",
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: completeSandboxes,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			sandbox, err := findSandbox(cmd, args[0])
+			if err != nil {
+				return err
+			}
+			console, err := sandbox.Console(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, map[string]string{"console": string(console)}, func(w io.Writer) {
+				for line := range strings.Lines(string(console)) {
+					fmt.Fprint(w, wire.Printable(line))
+				}
+			})
+		},
+	}
+}

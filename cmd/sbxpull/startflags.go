@@ -1,0 +1,115 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/envfile"
+)
+
+// processFlags choose a command's environment, user and directory.
+type processFlags struct {
+	env, envFiles []string
+	user, workdir string
+}
+
+func (p *processFlags) add(cmd *cobra.Command) {
+	f := cmd.Flags()
+	f.StringArrayVarP(&p.env, "env", "e", nil, "set `KEY=VALUE`, or pass on this process's KEY (repeatable)")
+	f.StringArrayVar(&p.envFiles, "env-file", nil, "read variables from `FILE` (repeatable)")
+	f.StringVarP(&p.user, "user", "u", "", "run as `USER[:GROUP]`")
+	f.StringVarP(&p.workdir, "workdir", "w", "", "run in `DIR`")
+}
+
+func (p *processFlags) environment() ([]string, error) {
+	var env []string
+	for _, file := range p.envFiles {
+		pairs, err := envfile.Read(file)
+		if err != nil {
+			return nil, cli.Usagef("%w", err)
+		}
+		env = append(env, pairs...)
+	}
+	return append(env, envfile.Complete(p.env)...), nil
+}
+
+// startFlags are what run and start share.
+type startFlags struct {
+	processFlags
+	opts           host.StartOptions
+	ports, secrets []string
+	noDaemon       bool
+}
+
+func (s *startFlags) add(cmd *cobra.Command) {
+	addHostFlags(cmd)
+	s.processFlags.add(cmd)
+	f := cmd.Flags()
+	f.BoolVar(&s.opts.Lazy, "lazy", false, "start before the template is whole, and fetch pages as they are read")
+	f.BoolVar(&s.opts.NoFill, "no-fill", false, "with --lazy, download only what is read")
+	f.StringArrayVarP(&s.ports, "publish", "p", nil, "forward `[HOST:]PORT:PORT` to the guest's loopback; port 0 takes a free one (repeatable)")
+	f.StringArrayVar(&s.opts.Allow, "allow", nil, "let the guest reach `HOST[:PORT]`, *.SUFFIX[:PORT] or a CIDR (repeatable)")
+	f.StringVar(&s.opts.AuditLog, "audit-log", "", "write network decisions to `FILE`, not to the host's log")
+	f.StringArrayVar(&s.secrets, "secret", nil, "put `id=ID,src=FILE`|env=NAME|cmd=PROGRAM[,ttl=D] at /run/secrets/ID (repeatable)")
+	f.StringVar(&s.opts.Project, "project", "", "show `DIR` at /project, read-only")
+	f.BoolVar(&s.opts.ProjectWritable, "project-rw", false, "put a throwaway writable layer over the project")
+	f.BoolVar(&s.opts.AllowHome, "allow-home", false, "let the project be / or the home directory")
+	f.StringVar(&s.opts.State, "state", "", "attach the lasting volume `NAME` at /state")
+	f.Var(cli.Size(&s.opts.StateSize), "state-size", "the size of a new state volume (default 16GiB, sparse)")
+	f.Var(cli.Duration(&s.opts.TTL), "ttl", "stop the sandbox after this long")
+	f.BoolVar(&s.noDaemon, "no-daemon", false, "restore directly, even if the node daemon is running")
+}
+
+func (s *startFlags) options() (host.StartOptions, error) {
+	opts := s.opts
+	opts.User, opts.Workdir = s.user, s.workdir
+	var err error
+	if opts.Env, err = s.environment(); err != nil {
+		return opts, err
+	}
+	for _, text := range s.ports {
+		port, e := host.ParsePort(text)
+		opts.Ports, err = append(opts.Ports, port), errors.Join(err, e)
+	}
+	for _, text := range s.secrets {
+		secret, e := host.ParseSecret(text)
+		opts.Secrets, err = append(opts.Secrets, secret), errors.Join(err, e)
+	}
+	return opts, err
+}
+
+// start returns a ready sandbox: from the daemon's pool if there is one, else restored here.
+func (s *startFlags) start(cmd *cobra.Command, ref string, ephemeral bool) (*host.Sandbox, error) {
+	opts, err := s.options()
+	if err != nil {
+		return nil, err
+	}
+	opts.Ephemeral = ephemeral
+	h, err := openHost(cmd)
+	if err != nil {
+		return nil, err
+	}
+	var sandbox *host.Sandbox
+	id, claimed := "", false
+	if !s.noDaemon {
+		if id, claimed, err = claimFromDaemon(cmd, h, ref, opts); err != nil {
+			return nil, err
+		}
+	}
+	if claimed {
+		sandbox, err = h.Sandbox(id)
+	} else {
+		sandbox, err = h.Start(cmd.Context(), ref, opts)
+	}
+	if err != nil {
+		return nil, err
+	}
+	for _, port := range sandbox.Info().Ports {
+		fmt.Fprintf(cmd.ErrOrStderr(), "%s leads to port %d\n", port.Address, port.Guest)
+	}
+	return sandbox, nil
+}

@@ -1,0 +1,37 @@
+package envfile_test
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/envfile"
+)
+
+func read(t *testing.T, text string) ([]string, error) {
+	path := filepath.Join(t.TempDir(), "env")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return envfile.Read(path)
+}
+
+func TestRead(t *testing.T) {
+	t.Setenv("OURS", "mine")
+	got, err := read(t, "\ufeff# note\r\nA=a b=c $d\r\n\r\nexport B = \"x # y\" # why\r\nC='$x'\r\nOURS\r\nUNSET_HERE\r\nD=\r\nE=\"a\" and \"b\"")
+	want := []string{"A=a b=c $d", "B=x # y", "C=$x", "OURS=mine", "D=", `E="a" and "b"`}
+	if err != nil || !slices.Equal(got, want) {
+		t.Errorf("got %q, %v; want %q", got, err, want)
+	}
+}
+
+func TestBadLineIsNamedButNotQuoted(t *testing.T) {
+	for _, line := range []string{"KEY: hunter2", "=hunter2", `KEY="hunter2`} {
+		_, err := read(t, "A=1\n"+line+"\n")
+		if err == nil || !strings.Contains(err.Error(), "env:2:") || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%q: %v", line, err)
+		}
+	}
+}
