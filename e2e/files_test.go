@@ -1,0 +1,136 @@
+package e2e
+
+import (
+	"archive/tar"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/testimage"
+)
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func TestCopy(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	id := n.start(busybox.ref(t)).ID
+	big := strings.Repeat("0123456789", 70_000)
+	src := writeTree(t, map[string]string{"tree/run": "#!/bin/sh\necho ran\n", "tree/a b/big": big, "tree/empty": ""})
+	if err := os.Symlink("a b/big", src+"/tree/link"); err != nil {
+		t.Fatal(err)
+	}
+
+	n.ok("sbxpull", "cp", src+"/tree", id+":/tmp")
+	n.ok("sbxpull", "cp", src+"/tree", id+":renamed")
+	n.ok("sbxpull", "cp", src+"/tree/.", id+":contents")
+	n.ok("sbxpull", "cp", src+"/tree/run", id+":new/dir/")
+	got := n.sh(id, `/tmp/tree/run; renamed/run; contents/run; new/dir/run; wc -c <renamed/link; stat -c %U new renamed/a\ b/big; ln renamed/run renamed/twin`)
+	assertEqual(t, "in the guest", got, "ran\nran\nran\nran\n700000\nuser\nuser")
+
+	out := t.TempDir()
+	n.ok("sbxpull", "cp", id+":renamed", out)
+	n.ok("sbxpull", "cp", id+":/tmp/tree/.", out+"/contents")
+	n.ok("sbxpull", "cp", id+":/tmp/warmed", out+"/one")
+	assertEqual(t, "through a link", readFile(t, out+"/renamed/link") == big, true)
+	assertEqual(t, "a hard link", readFile(t, out+"/renamed/twin"), readFile(t, out+"/contents/run"))
+	assertEqual(t, "one file", readFile(t, out+"/one"), "warm\n")
+
+	n.fails("no such file", "sbxpull", "cp", id+":/missing", out+"/one")
+	assertEqual(t, "after a failed copy", readFile(t, out+"/one"), "warm\n")
+	n.fails("no such file", "sbxpull", "cp", src+"/missing", id+":/tmp")
+}
+
+func TestProjectIsReadOnly(t *testing.T) {
+	t.Parallel()
+	n, ref := newNode(t), busybox.ref(t)
+	outside := writeTree(t, map[string]string{"private": "outside", "p/main.go": "package main", "p/.env": "key", "p/.sbxignore": ".env\r\n"})
+	project := outside + "/p"
+	if err := errors.Join(os.Symlink("../private", project+"/up"), os.Symlink(outside+"/private", project+"/abs")); err != nil {
+		t.Fatal(err)
+	}
+	id := n.start(ref, "--project", project).ID
+	assertEqual(t, "seen", n.sh(id, `cd /project; cat main.go; test ! -e .env -a ! -e up -a ! -e abs`), "package main")
+	got := n.sh(id, `for attempt in "touch /project/x" "mount -o remount,rw /project && touch /project/x" \
+		"blockdev --setrw /dev/vdc; dd if=/dev/zero of=/dev/vdc bs=4k count=1 conv=fsync" \
+		"blockdev --setrw /dev/vda; dd if=/dev/zero of=/dev/vda bs=4k count=1 conv=fsync"
+		do sh -c "$attempt" 2>/dev/null && echo "wrote: $attempt"; done; echo tried`, "-u", "root")
+	assertEqual(t, "as root", got, "tried")
+	drives, _ := filepath.Glob(n.dirs.Projects() + "/*.ext4")
+	assertEqual(t, "drives", len(drives), 1)
+	testimage.Fsck(t, drives[0])
+
+	n.fails("--allow-home", "sbxpull", "start", ref, "--project", "/")
+	n.fails("--project-rw", "sbxpull", "changes", id)
+}
+
+func TestProjectChanges(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	project := writeTree(t, map[string]string{"edit": "old", "gone": "x", "same": "x", "dir/a": "x", "dir/b": "x", "deep/keep": "x"})
+	id := n.start(busybox.ref(t), "--project", project, "--project-rw").ID
+	n.sh(id, `cd /project; echo new >edit; rm -r gone dir; mkdir dir; echo >dir/b; echo >"deep/two
+lines"; ln -s /etc/passwd link`)
+
+	assertEqual(t, "list", n.ok("sbxpull", "changes", id).stdout, "A \"deep/two\\nlines\"\nD dir/a\nM dir/b\nM edit\nD gone\nA link\n")
+	files := map[string]string{}
+	for r := tar.NewReader(strings.NewReader(n.ok("sbxpull", "changes", id, "--tar", "-").stdout)); ; {
+		header, err := r.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		content, readErr := io.ReadAll(r)
+		if err = errors.Join(err, readErr); err != nil {
+			t.Fatal(err)
+		}
+		files[header.Name] = header.Linkname + string(content)
+	}
+	_, deleted := files[".wh.gone"]
+	assertEqual(t, "deletion in the tar", deleted, true)
+	assertEqual(t, "contents in the tar", files["edit"]+files["link"], "new\n/etc/passwd")
+	assertEqual(t, "on the host", readFile(t, project+"/edit"), "old")
+}
+
+func TestStateVolume(t *testing.T) {
+	t.Parallel()
+	n, ref := newNode(t), busybox.ref(t)
+	first := n.start(ref, "--state", "alpha", "--state-size", "128MiB").ID
+	n.sh(first, `echo alphas-own-words >/state/note`) // only the stop flushes it
+	n.fails("in use", "sbxpull", "start", ref, "--state", "alpha")
+	n.fails("in use", "sbxpull", "state", "rm", "alpha")
+	n.ok("sbxpull", "stop", first)
+
+	other := n.start(ref, "--state", "beta", "--state-size", "16MiB").ID
+	assertEqual(t, "another volume, as root", n.sh(other, `ls /state/note 2>/dev/null || echo none; ls /sys/block | xargs; cat /sys/block/vdd/ro`, "-u", "root"), "none\nvda vdb vdc vdd\n0")
+	n.ok("sbxpull", "stop", other)
+
+	// Killed in the middle of writing, it is whole, with all that was synced.
+	second := n.start(ref, "--state", "alpha")
+	n.sh(second.ID, `cd /state; cp note synced; sync; (i=0; while :; do i=$((i+1)); echo $i >f; mv f f$((i % 9)); sync f$((i % 9)); done) & until [ -e f5 ]; do sleep 0.2; done`)
+	if err := syscall.Kill(second.PID, syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	eventually(t, "the VMM has ended", func() bool { return len(processesIn(n.dirs.Volumes())) == 0 })
+	assertEqual(t, "after a kill", n.ok("sbxpull", "run", ref, "--state", "alpha", "--", "sh", "-c", "cat /state/note /state/synced; stat -c %U /state").stdout,
+		"alphas-own-words\nalphas-own-words\nuser\n")
+	volumes, _ := filepath.Glob(n.dirs.Volumes() + "/*/alpha*.ext4")
+	more, _ := filepath.Glob(n.dirs.Volumes() + "/alpha*/*.ext4")
+	volumes = append(volumes, more...)
+	assertEqual(t, "files of the volume", len(volumes), 1)
+	testimage.Fsck(t, volumes[0])
+
+	assertContains(t, n.ok("sbxpull", "state", "ls").stdout, "alpha", "beta")
+	n.ok("sbxpull", "state", "rm", "alpha")
+	assertEqual(t, "removed", strings.Contains(n.ok("sbxpull", "state", "ls").stdout, "alpha"), false)
+}
