@@ -30,6 +30,7 @@ IMAGE is a registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			opts := image.Options{Arch: arch}
+			opts.Registry.Logf = cli.Logf(cmd)
 			if dirs, err := home.Find(""); err == nil { // with no home, nothing is cached
 				opts.CacheDir = filepath.Join(dirs.Builds(), "images")
 			}

@@ -1,7 +1,7 @@
 package image
 
 import (
-	"context"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	downloadAttempts = 4
+	downloadAttempts = 3
 	keepUnused       = 30 * 24 * time.Hour
 )
 
@@ -37,13 +37,13 @@ func (c blobCache) stat(d digest.Digest) (ocispec.Descriptor, bool) {
 }
 
 // through returns blob, read by way of the cache.
-func (c blobCache) through(ctx context.Context, blob Layer) Layer {
+func (c blobCache) through(blob Layer) Layer {
 	if c == "" {
 		return blob
 	}
 	cached := blob
 	cached.open = func() (io.ReadCloser, error) {
-		if err := c.fetch(ctx, blob); err != nil {
+		if err := c.fetch(blob); err != nil {
 			return nil, err
 		}
 		return os.Open(c.path(blob.Digest))
@@ -53,18 +53,15 @@ func (c blobCache) through(ctx context.Context, blob Layer) Layer {
 	return cached
 }
 
-func (c blobCache) fetch(ctx context.Context, blob Layer) error {
-	for attempt := 1; ; attempt++ {
-		err := c.put(blob)
-		if err == nil || attempt == downloadAttempts || !isTemporary(err) {
-			return err
-		}
-		select {
-		case <-time.After(100 * time.Millisecond << attempt):
-		case <-ctx.Done():
-			return ctx.Err()
+// fetch tries again for bytes that were spoiled on the way. The store has
+// already retried every other fault.
+func (c blobCache) fetch(blob Layer) (err error) {
+	for range downloadAttempts {
+		if err = c.put(blob); !errors.Is(err, ErrCorrupt) {
+			break
 		}
 	}
+	return err
 }
 
 func (c blobCache) put(blob Layer) error {
@@ -80,8 +77,11 @@ func (c blobCache) put(blob Layer) error {
 	return newfile.Write(c.path(blob.Digest), func(f *os.File) error { return blob.copyTo(f) })
 }
 
-// collect removes the blobs that nothing has used for a long time.
-func (c blobCache) collect() {
+// collect removes the blobs that nothing has used for a long time, but for those wanted now.
+func (c blobCache) collect(wanted []ocispec.Descriptor) {
+	for _, desc := range wanted {
+		c.stat(desc.Digest)
+	}
 	dir := filepath.Join(string(c), ocispec.ImageBlobsDir, digest.Canonical.String())
 	entries, _ := os.ReadDir(dir) // tidying is never worth a failed build
 	for _, entry := range entries {

@@ -15,6 +15,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"reflect"
 	"runtime"
@@ -23,9 +24,11 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/registry"
 )
 
-// Errors that callers can tell apart.
+// Errors that callers can tell apart. A registry also gives those of package registry.
 var (
 	ErrPlatform = errors.New("wrong platform")
 	ErrCorrupt  = errors.New("corrupt")
@@ -49,6 +52,8 @@ type Options struct {
 	CacheDir string
 	// BaseDir is where relative paths start. The default is the working directory.
 	BaseDir string
+	// Registry says how to reach registries: mirrors, a proxy, retries.
+	Registry registry.Options
 }
 
 // Open reads an image's manifest and configuration. Its layers are not read
@@ -74,6 +79,9 @@ func open(ctx context.Context, name string, opts Options) (*Image, error) {
 	case transportRegistry:
 		return openRemote(ctx, loc.name, opts)
 	case transportLayout:
+		if info, err := os.Stat(loc.path); err == nil && !info.IsDir() {
+			return nil, fmt.Errorf("it is a file: write oci-archive:%s", loc.path)
+		}
 		return openLayout(layoutDir(loc.path), loc.name, opts.Arch)
 	}
 	files, err := openArchive(ctx, loc.path, opts.CacheDir)

@@ -4,104 +4,84 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"net/http"
-	"os"
+	"strings"
 	"sync"
 
-	"github.com/google/go-containerregistry/pkg/authn"
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sbxkit/sbxkit/internal/version"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 const parallelTransfers = 4
 
-func remoteOptions() []remote.Option {
-	return []remote.Option{remote.WithAuthFromKeychain(authn.DefaultKeychain), remote.WithUserAgent("sbxkit/" + version.String())}
+// namesHost is Docker's rule for telling HOST/REPO from a name on Docker Hub.
+func namesHost(reference string) bool {
+	first, _, more := strings.Cut(reference, "/")
+	return more && (strings.ContainsAny(first, ".:") || first == "localhost")
 }
 
-// repository is a source in a registry.
-type repository struct {
-	ctx    context.Context
-	name   name.Repository
-	puller *remote.Puller
-	cache  blobCache
-}
-
-func openRemote(ctx context.Context, reference string, opts Options) (*Image, error) {
-	ref, err := name.ParseReference(reference)
-	if err != nil {
-		return nil, fmt.Errorf("write [HOST/]REPO[:TAG] in lower case, oci:DIR, oci-archive:FILE or docker-archive:FILE: %w", err)
+func openStore(ctx context.Context, reference string, opts registry.Options) (registry.Store, error) {
+	if scheme, _, ok := strings.Cut(strings.ToLower(reference), "://"); ok && scheme != "http" && scheme != "https" {
+		return nil, errors.New("write HOST/REPO:TAG, oci:DIR, oci-archive:FILE or docker-archive:FILE")
 	}
-	puller, err := remote.NewPuller(remoteOptions()...)
+	if !namesHost(reference) {
+		reference = "docker.io/" + reference
+	}
+	ref, err := registry.ParseRef(reference)
 	if err != nil {
 		return nil, err
 	}
-	repo := &repository{ctx: ctx, name: ref.Context(), puller: puller, cache: blobCache(opts.CacheDir)}
-	root, err := repo.resolve(ref)
-	if err != nil {
-		return nil, explain(err, ref.Context())
-	}
-	return pick(repo, []ocispec.Descriptor{root}, opts.Arch)
+	return registry.Open(ctx, ref, opts)
 }
 
-func (r *repository) resolve(ref name.Reference) (ocispec.Descriptor, error) {
-	if pinned, ok := ref.(name.Digest); ok {
-		if desc, ok := r.cache.stat(digest.Digest(pinned.DigestStr())); ok {
-			return desc, nil
-		}
-	}
-	// A HEAD does not count against Docker Hub's limit on pulls.
-	found, err := r.puller.Head(r.ctx, ref)
-	if err == nil {
-		return ocispec.Descriptor{Digest: digest.Digest(found.Digest.String()), Size: found.Size}, nil
-	}
-	if isTemporary(err) {
-		return ocispec.Descriptor{}, err
-	}
-	// Not every registry answers one, and a refusal of it has no body to say why.
-	whole, err := r.puller.Get(r.ctx, ref)
-	if err != nil {
-		return ocispec.Descriptor{}, err
-	}
-	return ocispec.Descriptor{Digest: digest.Digest(whole.Digest.String()), Size: whole.Size}, nil
+// remote is a source in a registry.
+type remote struct {
+	ctx   context.Context
+	store registry.Store
+	cache blobCache
+	root  Layer // the manifest or index that the reference names, if it had to be fetched
 }
 
-func (r *repository) manifest(desc ocispec.Descriptor) Layer {
-	return r.cache.through(r.ctx, describedBlob(desc, func() (io.ReadCloser, error) {
-		found, err := r.puller.Get(r.ctx, r.name.Digest(desc.Digest.String()))
+func openRemote(ctx context.Context, reference string, opts Options) (*Image, error) {
+	store, err := openStore(ctx, reference, opts.Registry)
+	if err != nil {
+		return nil, err
+	}
+	r := &remote{ctx: ctx, store: store, cache: blobCache(opts.CacheDir)}
+	root, cached := r.cache.stat(store.Ref().Digest)
+	if !cached {
+		data, err := store.ReadManifest(ctx, store.Ref().TagOrDigest())
 		if err != nil {
-			return nil, explain(err, r.name)
+			return nil, err
 		}
-		return io.NopCloser(bytes.NewReader(found.Manifest)), nil
+		r.root = memoryBlob("", data)
+		root = r.root.descriptor()
+	}
+	return pick(r, []ocispec.Descriptor{root}, opts.Arch)
+}
+
+func (r *remote) manifest(desc ocispec.Descriptor) Layer {
+	if desc.Digest == r.root.Digest {
+		return r.cache.through(r.root)
+	}
+	return r.cache.through(describedBlob(desc, func() (io.ReadCloser, error) {
+		data, err := r.store.ReadManifest(r.ctx, desc.Digest.String())
+		return io.NopCloser(bytes.NewReader(data)), err
 	}))
 }
 
-func (r *repository) config(desc ocispec.Descriptor) Layer {
-	return r.cache.through(r.ctx, r.blob(r.ctx, desc))
-}
+func (r *remote) config(desc ocispec.Descriptor) Layer { return r.cache.through(r.blob(r.ctx, desc)) }
 
-func (r *repository) blob(ctx context.Context, desc ocispec.Descriptor) Layer {
-	return describedBlob(desc, func() (io.ReadCloser, error) {
-		blob, err := r.puller.Layer(ctx, r.name.Digest(desc.Digest.String()))
-		if err != nil {
-			return nil, explain(err, r.name)
-		}
-		body, err := blob.Compressed()
-		return body, explain(err, r.name)
-	})
+func (r *remote) blob(ctx context.Context, desc ocispec.Descriptor) Layer {
+	return describedBlob(desc, func() (io.ReadCloser, error) { return r.store.ReadBlob(ctx, desc.Digest, 0, -1) })
 }
 
 // layers downloads them all, several at once, when the first that is not in the
 // cache is opened.
-func (r *repository) layers(descs []ocispec.Descriptor) []Layer {
+func (r *remote) layers(descs []ocispec.Descriptor) []Layer {
 	var fetching sync.Mutex
 	layers := make([]Layer, len(descs))
 	for i, desc := range descs {
@@ -113,7 +93,9 @@ func (r *repository) layers(descs []ocispec.Descriptor) []Layer {
 			fetching.Lock()
 			defer fetching.Unlock()
 			if _, cached := r.cache.stat(desc.Digest); !cached {
-				if err := r.fetchAll(descs); err != nil {
+				r.cache.collect(descs)
+				err := transferAll(r.ctx, descs, func(ctx context.Context, i int) error { return r.cache.fetch(r.blob(ctx, descs[i])) })
+				if err != nil {
 					return nil, err
 				}
 			}
@@ -123,37 +105,48 @@ func (r *repository) layers(descs []ocispec.Descriptor) []Layer {
 	return layers
 }
 
-func (r *repository) fetchAll(descs []ocispec.Descriptor) error {
-	r.cache.collect()
-	group, ctx := errgroup.WithContext(r.ctx)
+// transferAll calls transfer for each blob once, even if it is listed twice.
+func transferAll(ctx context.Context, blobs []ocispec.Descriptor, transfer func(ctx context.Context, i int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelTransfers)
 	seen := map[digest.Digest]bool{}
-	for _, desc := range descs {
-		if !seen[desc.Digest] {
-			seen[desc.Digest] = true
-			group.Go(func() error { return r.cache.fetch(ctx, r.blob(ctx, desc)) })
+	for i, blob := range blobs {
+		if !seen[blob.Digest] {
+			seen[blob.Digest] = true
+			group.Go(func() error { return transfer(ctx, i) })
 		}
 	}
 	return group.Wait()
 }
 
-// explain adds the remedy to a registry's refusal.
-func explain(err error, repo name.Repository) error {
-	if refusal, ok := errors.AsType[*transport.Error](err); ok {
-		switch refusal.StatusCode {
-		case http.StatusUnauthorized, http.StatusForbidden:
-			return fmt.Errorf("%w (check the name, and run `docker login %s` if it is private)", err, repo.RegistryStr())
-		case http.StatusNotFound:
-			return fmt.Errorf("not in the registry: %w", err)
+func push(ctx context.Context, reference string, blobs []Layer, manifest Layer) error {
+	// A mistyped file name must not publish anything on Docker Hub.
+	if !namesHost(reference) {
+		return errors.New("it names no registry: write HOST/REPO:TAG, oci:DIR, oci-archive:FILE or docker-archive:FILE")
+	}
+	store, err := openStore(ctx, reference, registry.Options{})
+	if err != nil {
+		return err
+	}
+	if want := store.Ref().Digest; want != "" && want != manifest.Digest {
+		return errors.New("the image has another digest: name a tag")
+	}
+	descs := make([]ocispec.Descriptor, len(blobs))
+	for i, blob := range blobs {
+		descs[i] = blob.descriptor()
+	}
+	err = transferAll(ctx, descs, func(ctx context.Context, i int) error {
+		if size, err := store.StatBlob(ctx, descs[i].Digest); err == nil && size == descs[i].Size {
+			return nil
 		}
+		return store.PutBlob(ctx, descs[i], blobs[i].Open)
+	})
+	var data bytes.Buffer
+	if err == nil {
+		err = manifest.copyTo(&data)
 	}
-	return err
-}
-
-func isTemporary(err error) bool {
-	if refusal, ok := errors.AsType[*transport.Error](err); ok {
-		return refusal.StatusCode == http.StatusTooManyRequests || refusal.StatusCode >= http.StatusInternalServerError
+	if err != nil {
+		return err
 	}
-	_, local := errors.AsType[*os.PathError](err)
-	return !local && !errors.Is(err, context.Canceled)
+	return store.PutManifest(ctx, store.Ref().Tag, data.Bytes())
 }
