@@ -33,7 +33,7 @@ const (
 
 // Errors that callers can tell apart.
 var (
-	ErrInUse    = flock.ErrHeld
+	ErrInUse    = errors.New("in use")
 	ErrNotFound = errors.New("no such state volume")
 )
 
@@ -46,11 +46,11 @@ type Volume struct {
 
 // Info describes a volume.
 type Info struct {
-	Name     string    `json:"name"`
-	Size     int64     `json:"size"`     // as the guest sees it
-	Occupied int64     `json:"occupied"` // on the host's disk
-	Modified time.Time `json:"modified"`
-	InUse    bool      `json:"in_use"`
+	Name     string
+	Size     int64 // as the guest sees it
+	Occupied int64 // on the host's disk
+	Modified time.Time
+	InUse    bool
 }
 
 // CheckName says whether name can be a volume's.
@@ -84,11 +84,11 @@ func Open(dir, name string, size int64) (*Volume, error) {
 func take(path string) (*os.File, error) {
 	for deadline := time.Now().Add(lockGrace); ; time.Sleep(10 * time.Millisecond) {
 		lock, err := flock.Open(path, flock.TryExclusive)
-		if !errors.Is(err, ErrInUse) {
+		if !errors.Is(err, flock.ErrHeld) {
 			return lock, err
 		}
 		if time.Now().After(deadline) {
-			return nil, fmt.Errorf("%w by a sandbox: stop that one first (see `sbxpull ps`)", err)
+			return nil, fmt.Errorf("%w by a sandbox: stop that one first (see `sbxpull ps`)", ErrInUse)
 		}
 	}
 }
@@ -136,7 +136,7 @@ func List(dir string) ([]Info, error) {
 		}
 		volumes = append(volumes, Info{
 			Name: f.name, Size: stat.Size(), Occupied: stat.Sys().(*syscall.Stat_t).Blocks * 512,
-			Modified: stat.ModTime(), InUse: errors.Is(err, ErrInUse),
+			Modified: stat.ModTime(), InUse: errors.Is(err, flock.ErrHeld),
 		})
 	}
 	return volumes, nil
