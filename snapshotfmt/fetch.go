@@ -109,10 +109,17 @@ func (u *Unpacker) Fill(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	group, groupCtx := errgroup.WithContext(ctx)
+	// After an error no run starts, but those under way finish, so that a retry
+	// does not inherit their failures.
+	group, failed := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
 	for _, r := range runs {
-		group.Go(func() error { return u.fillRun(groupCtx, r) })
+		group.Go(func() error {
+			if err := u.giveWay(failed); err != nil {
+				return err
+			}
+			return u.fillRun(ctx, r)
+		})
 	}
 	return group.Wait()
 }
@@ -132,13 +139,14 @@ func (u *Unpacker) localRuns() []run {
 	return runs
 }
 
-func (u *Unpacker) fillRun(ctx context.Context, r run) error {
+func (u *Unpacker) giveWay(ctx context.Context) error {
 	for u.opts.Background && u.urgent.Load() > 0 && ctx.Err() == nil {
 		time.Sleep(5 * time.Millisecond)
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
+	return ctx.Err()
+}
+
+func (u *Unpacker) fillRun(ctx context.Context, r run) error {
 	var frames []int
 	for i := r.first; i < r.end; i++ {
 		if u.isRemote[i] == u.isRemote[r.first] {

@@ -5,6 +5,8 @@ package snapshottest
 import (
 	"bytes"
 	"cmp"
+	"context"
+	"io"
 	"math/rand/v2"
 	"os"
 	"testing"
@@ -72,6 +74,21 @@ func (tpl *Template) Open(t testing.TB) *snapshotfmt.Template {
 	opened, err := snapshotfmt.Open(t.Context(), tpl.Store, tpl.Manifest)
 	check(t, err)
 	return opened
+}
+
+// CopyBlobs gives sink every blob of the template.
+func (tpl *Template) CopyBlobs(ctx context.Context, sink snapshotfmt.Sink) error {
+	manifest, err := snapshotfmt.ParseManifest(tpl.Manifest)
+	if err != nil {
+		return err
+	}
+	for _, desc := range manifest.Blobs() {
+		open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(tpl.Store.Get(desc.Digest))), nil }
+		if err := sink.PutBlob(ctx, desc, open); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // NewBundle makes only the files. A quarter each of the memory is the same as
