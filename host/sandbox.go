@@ -108,6 +108,10 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 // own notices. The guest chooses these bytes: do not send them to a terminal raw.
 func (s *Sandbox) Console(ctx context.Context) ([]byte, error) { return s.inner.Console(ctx) }
 
+// Tether makes the sandbox end with this process, as StartOptions.Ephemeral does
+// for one that this process starts. Keep the Sandbox reachable until Stop.
+func (s *Sandbox) Tether(ctx context.Context) error { return s.inner.Tether(ctx) }
+
 // Wait returns when the sandbox has ended: nil after Stop, else why it failed.
 func (s *Sandbox) Wait(ctx context.Context) error { return s.inner.Wait(ctx) }
 

@@ -79,7 +79,10 @@ func (s *startFlags) options() (host.StartOptions, error) {
 		secret, e := host.ParseSecret(text)
 		opts.Secrets, err = append(opts.Secrets, secret), errors.Join(err, e)
 	}
-	return opts, err
+	if err != nil {
+		return opts, err
+	}
+	return opts.Bind() // once, since a secret may come from a pipe
 }
 
 // start returns a ready sandbox: from the daemon's pool if there is one, else restored here.
@@ -101,7 +104,9 @@ func (s *startFlags) start(cmd *cobra.Command, ref string, ephemeral bool) (*hos
 		}
 	}
 	if claimed {
-		sandbox, err = h.Sandbox(id)
+		if sandbox, err = h.Sandbox(id); err == nil && ephemeral {
+			err = sandbox.Tether(cmd.Context())
+		}
 	} else {
 		sandbox, err = h.Start(cmd.Context(), ref, opts)
 	}

@@ -59,13 +59,19 @@ func (s *supervisor) serve(conn wire.Conn) {
 		}
 		return
 	}
+	var o order
+	if err := json.Unmarshal(payload, &o); err != nil {
+		reply(m, nil, err)
+		return
+	}
+	if o.Verb == verbTether {
+		reply(m, nil, nil)
+		s.followOwner(m)
+		return
+	}
 	s.orders.RLock()
 	defer s.orders.RUnlock()
-	var o order
-	var result any
-	if err = json.Unmarshal(payload, &o); err == nil {
-		result, err = s.obey(o)
-	}
+	result, err := s.obey(o)
 	if err != nil {
 		err = errors.New(s.mask(err.Error()))
 	}

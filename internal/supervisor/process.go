@@ -95,7 +95,7 @@ func supervise() int {
 		},
 	}}
 	s.ctx, s.stop = context.WithCancelCause(context.Background())
-	go s.followLauncher(messages)
+	go s.followOwner(messages)
 	go s.followSignals()
 	if h.Watched {
 		go s.followTemplate(watch)
@@ -121,9 +121,11 @@ func supervise() int {
 	return 0
 }
 
-func (s *supervisor) followLauncher(m *wire.Messages) {
+// followOwner stops the sandbox when the process at the other end does, unless it detaches.
+func (s *supervisor) followOwner(m *wire.Messages) {
 	if kind, _, err := m.Receive(); err != nil || kind != wire.KindEnd {
 		s.stop(errAsked)
+		<-s.gone
 	}
 }
 

@@ -31,6 +31,7 @@ const (
 	verbConsole = "console"
 	verbWait    = "wait"
 	verbConfig  = "config"
+	verbTether  = "tether" // the sandbox stops when this connection closes
 	verbStop    = "stop"
 )
 

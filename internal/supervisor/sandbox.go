@@ -32,7 +32,7 @@ type Sandbox struct {
 
 	mu     sync.Mutex
 	info   Info
-	tether *os.File
+	tether tether
 }
 
 // Info describes the sandbox as this client last saw it.
@@ -73,9 +73,14 @@ func (s *Sandbox) ask(ctx context.Context, o order, result any) error {
 		return err
 	}
 	defer conn.Close()
+	return exchange(ctx, conn, o, result)
+}
+
+func exchange(ctx context.Context, conn net.Conn, o order, result any) error {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	m := wire.NewMessages(conn)
-	if err = send(m, kindOrder, o); err == nil {
+	err := send(m, kindOrder, o)
+	if err == nil {
 		err = receive(m, wire.KindDone, result)
 	}
 	switch {

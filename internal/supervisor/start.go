@@ -20,6 +20,12 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
+// tether is a connection whose end stops the sandbox.
+type tether interface {
+	io.ReadWriteCloser
+	SetDeadline(time.Time) error
+}
+
 // Start restores a sandbox and returns when it is ready. It ends with this
 // process, however that ends, unless it is detached. The caller may close
 // spec.Hold and spec.Watch afterwards.
@@ -110,6 +116,25 @@ func spawn(spec *Spec, vm *machine.Process, dir *os.File) (*os.File, error) {
 	return near, nil
 }
 
+// Tether makes a detached sandbox end with this process.
+func (s *Sandbox) Tether(ctx context.Context) error {
+	conn, err := s.dial()
+	if err != nil {
+		return s.Explain(err)
+	}
+	if err := exchange(ctx, conn, order{Verb: verbTether}, new(any)); err != nil {
+		_ = conn.Close()
+		return s.Explain(err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.tether != nil {
+		return errors.Join(wire.NewMessages(conn).Send(wire.KindEnd, nil), conn.Close())
+	}
+	s.tether = conn
+	return nil
+}
+
 // Detach lets the sandbox outlive this process.
 func (s *Sandbox) Detach() error {
 	tether := s.takeTether()
@@ -136,7 +161,7 @@ func (s *Sandbox) cutTether() {
 	_, _ = io.Copy(io.Discard, tether)
 }
 
-func (s *Sandbox) takeTether() *os.File {
+func (s *Sandbox) takeTether() tether {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	tether := s.tether

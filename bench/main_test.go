@@ -1,0 +1,119 @@
+package bench
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
+	"github.com/sbxkit/sbxkit/internal/testbin"
+)
+
+var (
+	// binDir holds the tools, and workDir what lasts for one run.
+	binDir, workDir string
+	// benchHome is the $SBX_HOME in which templates are built. It is kept, so
+	// that a template is built again only if its inputs have changed.
+	benchHome string
+)
+
+func TestMain(m *testing.M) {
+	if flag.Parse(); flag.Lookup("test.bench").Value.String() == "" {
+		os.Exit(m.Run())
+	}
+	if err := setUp(); err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+	code := m.Run()
+	printTable(os.Stdout)
+	_ = os.RemoveAll(workDir)
+	os.Exit(code)
+}
+
+func setUp() error {
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return err
+	}
+	benchHome = cmp.Or(os.Getenv("SBX_BENCH_HOME"), filepath.Join(cache, "sbxkit-dev", "bench"))
+	if workDir, err = os.MkdirTemp("", "sbx-bench-"); err != nil {
+		return err
+	}
+	if binDir, err = testbin.Build(workDir); err != nil {
+		return err
+	}
+	kernel, err := kerneltest.Find(context.Background())
+	if err != nil {
+		return err
+	}
+	if err := os.Setenv("SBX_KERNEL", kernel.Path); err != nil {
+		return err
+	}
+	return testbin.Isolate(workDir)
+}
+
+// tool prepares sbxbuild or sbxpull, with home as its $SBX_HOME.
+func tool(home, name string, args ...string) *exec.Cmd {
+	cmd := exec.Command(filepath.Join(binDir, name), args...)
+	cmd.Env = append(os.Environ(), "SBX_HOME="+home)
+	return cmd
+}
+
+// run returns the trimmed output of a command that must succeed.
+func run(b *testing.B, cmd *exec.Cmd) string {
+	b.Helper()
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		b.Fatalf("%s: %v\n%s", cmd, err, stderr.Bytes())
+	}
+	return strings.TrimSpace(string(out))
+}
+
+// shell runs a bash script, whose $1, $2 and so on are args.
+func shell(b *testing.B, script string, args ...string) string {
+	b.Helper()
+	return run(b, exec.Command("bash", append([]string{"-eo", "pipefail", "-c", script, "bench"}, args...)...))
+}
+
+func check(b *testing.B, err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
+}
+
+// baseImage returns the Debian image "minimal", "terminal" or "chromium".
+func baseImage(b *testing.B, kind string) string {
+	return run(b, exec.Command("../scripts/base-image", kind))
+}
+
+// build makes a template in benchHome, and returns ref.
+func build(b *testing.B, ref, recipe string, flags ...string) string {
+	run(b, tool(benchHome, "sbxbuild", append([]string{"build", recipe, "-t", ref}, flags...)...))
+	return ref
+}
+
+// shipped builds "terminal" or "chromium", and returns its local reference.
+func shipped(b *testing.B, name string) string {
+	return build(b, name+":latest", "../templates/"+name, "--from", baseImage(b, name))
+}
+
+// exported returns a directory with the four files of a template in benchHome.
+// Benchmarks share it, and must not change it.
+func exported(b *testing.B, ref string) string {
+	dir := filepath.Join(workDir, "export", ref)
+	if _, err := os.Stat(dir); err != nil {
+		run(b, tool(benchHome, "sbxpull", "export", ref, dir))
+	}
+	return dir
+}
