@@ -76,7 +76,9 @@ func (j *job) check(ctx context.Context, c *clone, what string, stage *Stage) (e
 	stage.Output, err = c.run(ctx, c.config.Check, output)
 	c.Check = time.Since(begun)
 	if err != nil {
-		_ = j.gate("check", false, "%v", err) // the stage reports it, with the output
+		if ctx.Err() == nil {
+			_ = j.gate("check", false, "%v", err) // the stage reports it, with the output
+		}
 		return commandError("check: "+what, err, stage.Output)
 	}
 	return j.gate("check", true, "it succeeded in every clone that ran it")

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"io"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
@@ -92,6 +93,8 @@ func (o *Options) complete() (err error) {
 		return invalidf("-t takes a local NAME:TAG: to publish %s, use --push", o.Tag)
 	case isSet(o.Push) && o.Push.IsLocal():
 		return invalidf("--push %s names no store: write file:///DIR/NAME:TAG, s3://BUCKET/NAME:TAG or HOST/REPO:TAG", o.Push)
+	case !slices.Contains([]string{"", "auto", "firecracker", "qemu"}, strings.ToLower(o.VMM)):
+		return invalidf("unknown VMM %q: use auto, firecracker or qemu", o.VMM)
 	case o.NoBase && isSet(o.Base):
 		return invalidf("--base and --no-base contradict each other")
 	case o.Recipe.Dockerfile == "" && (o.Target != "" || len(o.BuildArgs) > 0):
@@ -107,6 +110,15 @@ func (o *Options) complete() (err error) {
 func (o *Options) network() egress.Config {
 	network := o.Recipe.Network
 	return egress.Config{Policy: egress.Policy{Public: network.Public, Allow: slices.Concat(network.Allow, o.Allow)}}
+}
+
+// cloneAllow is what on_restore and check can reach in a build's clones: what a
+// host would grant if it took the recipe's suggestion.
+func (o *Options) cloneAllow() []string {
+	if network := o.Recipe.Network; !network.Public && len(network.Allow) == 0 {
+		return o.Allow
+	}
+	return slices.Concat(o.Recipe.Allow, o.Allow)
 }
 
 // destination is the tag that the build is for.

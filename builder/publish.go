@@ -135,7 +135,7 @@ func (b *build) publish(ctx context.Context, ref registry.Ref, bar *progress.Bar
 }
 
 func (b *build) verifyBuild(ctx context.Context, ref registry.Ref) error {
-	options := VerifyOptions{Limits: b.opts.Limits, Clones: b.opts.Clones}
+	options := VerifyOptions{Limits: b.opts.Limits, Clones: b.opts.Clones, Allow: b.opts.cloneAllow()}
 	if b.opts.Signer != nil {
 		options.Keys = append(options.Keys, b.opts.Signer.Public())
 	}

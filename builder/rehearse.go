@@ -33,7 +33,7 @@ func (b *build) rehearse(ctx context.Context) error {
 			timed = defaultClones
 		}
 		for range cmp.Or(b.opts.Clones, timed) {
-			err := b.withClone(ctx, "rehearsal", supervisor.Spec{Driver: b.driver, Bundle: *b.bundle}, func(c *clone) error {
+			err := b.withClone(ctx, "rehearsal", b.cloneSpec(*b.bundle), func(c *clone) error {
 				if len(b.result.Clones) > 0 {
 					return nil
 				}
@@ -48,6 +48,12 @@ func (b *build) rehearse(ctx context.Context) error {
 	})
 }
 
+func (b *build) cloneSpec(bundle snapshotfmt.Bundle) supervisor.Spec {
+	spec := supervisor.Spec{Driver: b.driver, Bundle: bundle}
+	spec.Options.Network.Allow = b.opts.cloneAllow()
+	return spec
+}
+
 func (b *build) recordHotSet(ctx context.Context, stage *Stage) error {
 	var sets []snapshotfmt.HotSet
 	for i := range recordings {
@@ -59,7 +65,8 @@ func (b *build) recordHotSet(ctx context.Context, stage *Stage) error {
 		if err != nil {
 			return err
 		}
-		spec := supervisor.Spec{Driver: b.driver, Bundle: recording.Bundle, SmallPages: true}
+		spec := b.cloneSpec(recording.Bundle)
+		spec.SmallPages = true
 		err = b.withClone(ctx, "rehearsal", spec, func(c *clone) error {
 			err := b.exercise(ctx, c, stage)
 			sets = append(sets, recording.Hot())

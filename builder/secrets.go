@@ -2,7 +2,6 @@ package builder
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -36,12 +35,8 @@ func (b *build) searchSnapshot(ctx context.Context) error {
 }
 
 func (b *build) searchConfig(config *snapshotfmt.Config) error {
-	encoded, err := json.Marshal(config)
-	if err != nil {
-		return err
-	}
-	// JSON escapes some characters, so the likely places are searched as they are too.
-	text := string(encoded) + config.Provenance.Recipe + strings.Join(config.Process.Env, "\n")
+	// Not as JSON, which would escape some of a secret's characters.
+	text := fmt.Sprint(*config, config.OnRestore, config.Check)
 	return b.leak("the recipe or the image's settings", b.secrets.Scan(strings.NewReader(text)))
 }
 

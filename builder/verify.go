@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/platform"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
@@ -32,6 +33,9 @@ type VerifyOptions struct {
 	Limits Limits
 	// Clones is how many are restored. The default is 3.
 	Clones int
+	// Allow is what on_restore and the check can reach. The default is nothing,
+	// whatever the template suggests.
+	Allow []string
 	// AllowEmulated and AllowOtherHost lift the refusals that they do on a host.
 	AllowEmulated, AllowOtherHost bool
 	// Log gets progress and the check's output.
@@ -46,7 +50,7 @@ type VerifyOptions struct {
 // If the template is at fault, the error wraps ErrGate. Once the work has
 // begun, a Result is returned with an error too.
 func Verify(ctx context.Context, ref registry.Ref, opts VerifyOptions) (*Result, error) {
-	if err := checkClones(opts.Clones, true); err != nil {
+	if err := cmp.Or(checkClones(opts.Clones, true), egress.Policy{Allow: opts.Allow}.Validate()); err != nil {
 		return nil, mark(err, ErrInvalid)
 	}
 	j, err := newJob(ctx, opts.Home, opts.Log, nil)
@@ -85,7 +89,11 @@ func (j *job) verify(ctx context.Context, ref registry.Ref, opts VerifyOptions, 
 	defer lease.Close()
 	return j.stage(ctx, "verify", 0, func(ctx context.Context, stage *Stage) error {
 		spec := supervisor.Spec{Driver: driver, Bundle: lease.Bundle, Digest: lease.Digest, HotFile: lease.HotFile, SpareDir: lease.SpareDir}
+		spec.Options.Network.Allow = opts.Allow
 		if err := j.tryClones(ctx, spec, cmp.Or(opts.Clones, defaultClones), stage); err != nil {
+			if suggested := lease.Bundle.Config.SuggestedAllow; len(suggested) > 0 && len(opts.Allow) == 0 {
+				j.warn("the clones had no network, and the template suggests --allow for %q", suggested)
+			}
 			return unfit(ctx, err)
 		}
 		stage.Note = fmt.Sprintf("restored in %s", j.result.RestoreTime().Round(time.Millisecond))

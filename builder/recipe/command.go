@@ -143,6 +143,9 @@ func (p *parser) shellOrScript(c *Command, n yamlfile.Node, line string) error {
 			return err
 		}
 	}
+	if i := strings.IndexAny(line, "\u00a0\u2018\u2019\u201c\u201d"); i >= 0 {
+		p.warn(n, "the shell takes %+.1q for neither a space nor a quote: if it was pasted, type it again", line[i:])
+	}
 	if strings.HasPrefix(first, "./") || !filepath.IsAbs(first) && strings.HasSuffix(first, ".sh") {
 		p.warn(n, "%s is not beside the recipe, so it must be in the image", first)
 	}

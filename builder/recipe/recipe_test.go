@@ -130,6 +130,7 @@ func TestWarnings(t *testing.T) {
 	for line, want := range map[string]string{
 		"warmup: ./wramup.sh":      "template.yaml:2: warmup: ./wramup.sh is not beside the recipe",
 		"check: [echo a, echo b]":  `"echo a" is taken as a program's name`,
+		"check: ls\u00a0-l":        `the shell takes "\u00a0" for neither`,
 		"start: httpd -f -p 12345": `with no "ready"`,
 	} {
 		if got := parse(t, "from: x\n"+line).Warnings; len(got) != 1 || !strings.Contains(got[0], want) {

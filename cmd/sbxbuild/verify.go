@@ -43,6 +43,7 @@ machine-id.
 	flags.add(cmd)
 	f := cmd.Flags()
 	f.StringArrayVar(&keys, "key", nil, "fail unless a public key in `FILE` signed the template (repeatable)")
+	f.StringArrayVar(&opts.Allow, "allow", nil, "let the clones reach `HOST[:PORT]` (repeatable)")
 	f.BoolVar(&opts.AllowEmulated, "allow-emulated", false, "take an emulated template on a host that can run Firecracker")
 	f.BoolVar(&opts.AllowOtherHost, "allow-other-host", false, "take a template made on another CPU model or host kernel")
 	return cmd

@@ -29,7 +29,7 @@ func Markdown(w io.Writer, result *builder.Result) error {
 
 	var gates, stages, facts [][]string
 	for _, g := range v.Gates {
-		gates = append(gates, []string{g.Name, map[bool]string{true: "passed", false: "**failed**"}[g.Passed], code(g.Detail)})
+		gates = append(gates, []string{code(g.Name), map[bool]string{true: "passed", false: "**failed**"}[g.Passed], code(g.Detail)})
 	}
 	md.table([]string{"Gate", "Result", "Detail"}, gates...)
 	for _, s := range v.Times {

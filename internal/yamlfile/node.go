@@ -34,9 +34,6 @@ func (n Node) IsList() bool { return n.yaml.Kind == yaml.SequenceNode }
 // IsMap reports whether the value is a mapping.
 func (n Node) IsMap() bool { return n.yaml.Kind == yaml.MappingNode }
 
-// IsQuoted reports whether the value is text in quotes or in a block.
-func (n Node) IsQuoted() bool { return n.yaml.Kind == yaml.ScalarNode && n.yaml.Style != 0 }
-
 // Errorf returns an *Error at the node's place.
 func (n Node) Errorf(format string, args ...any) error {
 	return &Error{File: n.file, Line: n.yaml.Line, Key: n.key, Err: fmt.Errorf(format, args...)}

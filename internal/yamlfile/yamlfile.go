@@ -72,21 +72,28 @@ func Parse(file string, data []byte, decode Decoder) error {
 		return &Error{File: file, Err: fmt.Errorf("the file is larger than the limit of %d KiB", MaxSize>>10)}
 	}
 	data = textfile.Normalize(data)
-	if !utf8.Valid(data) {
-		line := 1
-		for text := range bytes.Lines(data) {
-			if !utf8.Valid(text) {
-				break
-			}
-			line++
-		}
+	if line := findLine(data, 1, func(text []byte) bool { return !utf8.Valid(text) }); line > 0 {
 		return &Error{File: file, Line: line, Err: errors.New("the text is not UTF-8: save the file as UTF-8")}
 	}
 	root, err := onlyDocument(file, data)
-	if err != nil {
-		return err
+	if err == nil {
+		err = Node{yaml: root, file: file}.Decode(decode)
 	}
-	return Node{yaml: root, file: file}.Decode(decode)
+	if err != nil {
+		return errors.Join(err, pasteMarks(file, data))
+	}
+	return nil
+}
+
+// pasteMarks points out what copying from a page leaves, as a likely cause of other errors.
+func pasteMarks(file string, data []byte) error {
+	if line := findLine(data, 1, func(text []byte) bool { return bytes.HasPrefix(text, []byte("```")) }); line > 0 {
+		return &Error{File: file, Line: line, Err: errors.New("this is a Markdown fence: remove the lines with ```")}
+	}
+	if line := findLine(data, 1, func(text []byte) bool { return bytes.ContainsRune(text, '\u00a0') }); line > 0 {
+		return &Error{File: file, Line: line, Err: errors.New("the line has a no-break space, which YAML does not take for a space: type it again")}
+	}
+	return nil
 }
 
 func onlyDocument(file string, data []byte) (*yaml.Node, error) {
@@ -117,7 +124,7 @@ func syntaxError(file string, data []byte, err error) error {
 	if _, scanErr := fmt.Sscanf(message, "line %d:", &line); scanErr == nil {
 		_, message, _ = strings.Cut(message, ": ")
 	}
-	tabbed := tabbedLine(data, line)
+	tabbed := findLine(data, line, func(text []byte) bool { return bytes.HasPrefix(bytes.TrimLeft(text, " "), []byte("\t")) })
 	switch {
 	case strings.Contains(message, "mapping values are not allowed"):
 		message += `: check the indentation, and put a value that holds ": " in quotes`
@@ -131,11 +138,11 @@ func syntaxError(file string, data []byte, err error) error {
 	return &Error{File: file, Line: line, Err: errors.New(message)}
 }
 
-// tabbedLine returns the first line from the given one on with a tab in its indentation, or 0.
-func tabbedLine(data []byte, from int) int {
+// findLine returns the number of the first line from the given one on that matches, or 0.
+func findLine(data []byte, from int, matches func(text []byte) bool) int {
 	line := 0
 	for text := range bytes.Lines(data) {
-		if line++; line >= from && bytes.HasPrefix(bytes.TrimLeft(text, " "), []byte("\t")) {
+		if line++; line >= from && matches(text) {
 			return line
 		}
 	}

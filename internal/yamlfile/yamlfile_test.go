@@ -63,6 +63,8 @@ func TestErrorsHaveTheirPlace(t *testing.T) {
 		"max_size: 2\nlazy: maybe":     "f.yaml:1: max_size: \"2\" has no unit: write 2GiB\nf.yaml:2: lazy: ",
 		"tags:\n- a\n- [b]":            `f.yaml:3: tags: want a single value, not a list`,
 		"name:a":                       `f.yaml:1: want "key: value" pairs, not the text "name:a"`,
+		"```yaml\nname: a\n```":        `f.yaml:1: this is a Markdown fence`,
+		"lazy: no\nname:\u00a0a":       `f.yaml:2: the line has a no-break space`,
 		"name: a: b":                   `f.yaml:1: mapping values are not allowed in this context: check the indentation`,
 		"pool:\n\tsize: 1":             `f.yaml:2: the line is indented with a tab`,
 		"name: a\ntags: [*.x.test]":    `put a value that starts with "*" or "&" in quotes`,
