@@ -11,8 +11,14 @@ import (
 	"time"
 )
 
-// ErrClosed means that the pool has been closed.
-var ErrClosed = errors.New("the pool is closed")
+var (
+	// ErrClosed means that the pool has been closed.
+	ErrClosed = errors.New("the pool is closed")
+	// ErrEmpty means that no member waits, and none could be made for the claim.
+	ErrEmpty = errors.New("no such sandbox is warm")
+	// ErrDead means that a member had ended before it was claimed.
+	ErrDead = errors.New("it ended while it waited")
+)
 
 // Member is one warm thing.
 type Member interface {
@@ -112,53 +118,63 @@ func (p *Pool[M]) Roll(ctx context.Context, v Version[M]) error {
 	return err
 }
 
-// Claim takes a member, newest version first, or makes one if none waits, and
-// runs prepare on it. A member that prepare fails on is discarded; if it turns
-// out to have died, another takes its place.
-func (p *Pool[M]) Claim(ctx context.Context, prepare func(M) error) (member M, hit bool, err error) {
+// Request is one claim.
+type Request[M Member] struct {
+	// Accept, if set, limits the versions that will do.
+	Accept func(id string) bool
+	// Prepare readies a waiting member for the caller. If it fails the member is
+	// discarded, and if its error wraps ErrDead another is tried.
+	Prepare func(M) error
+	// Miss, if set, makes a member of the current version when none waits.
+	Miss func(Version[M]) (M, error)
+}
+
+// Claim hands out a member, of the current version if there is one.
+func (p *Pool[M]) Claim(r Request[M]) (none M, _ error) {
 	p.update(func() { p.claims++ })
 	defer p.update(func() { p.claims, p.calmAt = p.claims-1, time.Now().Add(headStart) })
 	for {
-		if member, hit, err = p.take(ctx); err != nil {
-			return member, false, err
+		member, from, err := p.take(r)
+		if err != nil {
+			return none, err
 		}
-		if err = prepare(member); err == nil {
-			return member, hit, nil
+		if from != nil {
+			defer p.drop(from)
+			return r.Miss(from.Version)
+		}
+		if err = r.Prepare(member); err == nil {
+			return member, nil
 		}
 		member.Discard()
-		if !hit || !errors.Is(err, ErrDead) {
-			var none M
-			return none, false, err
+		if !errors.Is(err, ErrDead) {
+			return none, err
 		}
 		p.update(func() { p.stats.Failures++ })
 	}
 }
 
-// ErrDead is what prepare's error wraps when the member had died before it ran.
-var ErrDead = errors.New("it had ended while it waited")
-
-func (p *Pool[M]) take(ctx context.Context) (member M, hit bool, err error) {
-	var from *generation[M]
+// take returns a waiting member, or else the version to make one of.
+func (p *Pool[M]) take(r Request[M]) (member M, from *generation[M], err error) {
+	accepted := func(w *waiting[M]) bool { return r.Accept == nil || r.Accept(w.version) }
 	p.update(func() {
-		switch {
-		case p.closed:
-			err = ErrClosed
-		case p.current == nil:
-			err = errors.New("the pool has no version yet")
-		case len(p.idle) > 0:
-			member, hit = p.remove(max(0, slices.IndexFunc(p.idle, p.isCurrent))), true
-			p.stats.Hits++
-		default:
-			from = p.current
-			from.users++
-			p.stats.Misses++
+		i := slices.IndexFunc(p.idle, func(w *waiting[M]) bool { return p.isCurrent(w) && accepted(w) })
+		if i < 0 {
+			i = slices.IndexFunc(p.idle, accepted)
 		}
+		if i >= 0 {
+			member = p.remove(i)
+			p.stats.Hits++
+			return
+		}
+		p.stats.Misses++
+		if p.current == nil || r.Miss == nil {
+			err = ErrEmpty
+			return
+		}
+		from = p.current
+		from.users++
 	})
-	if from != nil {
-		defer p.drop(from)
-		member, err = from.Warm(ctx)
-	}
-	return member, hit, err
+	return member, from, err
 }
 
 // Resize changes how many members wait.

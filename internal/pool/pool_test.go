@@ -68,12 +68,15 @@ func withPool(t *testing.T, size int, test func(t *testing.T, p *Pool[*member], 
 }
 
 func use(t *testing.T, p *Pool[*member]) (version string, hit bool) {
-	m, hit, err := p.Claim(t.Context(), func(m *member) error {
-		if m.claims.Add(1) > 1 {
-			t.Error("a member was claimed twice")
-		}
-		time.Sleep(5 * time.Millisecond)
-		return nil
+	m, err := p.Claim(Request[*member]{
+		Prepare: func(m *member) error {
+			if hit = true; m.claims.Add(1) > 1 {
+				t.Error("a member was claimed twice")
+			}
+			time.Sleep(5 * time.Millisecond)
+			return nil
+		},
+		Miss: func(v Version[*member]) (*member, error) { return v.Warm(t.Context()) },
 	})
 	if err != nil {
 		t.Errorf("a claim failed: %v", err)
@@ -172,15 +175,27 @@ func TestDeadMembersAreReplacedWithBackoff(t *testing.T) {
 }
 
 func TestAFailedClaimIsRetriedOnlyForADeadMember(t *testing.T) {
-	for cause, want := range map[error]int{ErrDead: 3, errors.New("on_restore failed"): 1} {
+	hookFailed := errors.New("on_restore failed")
+	for _, c := range []struct {
+		cause, want error
+		tries       int
+	}{{ErrDead, ErrEmpty, 2}, {hookFailed, hookFailed, 1}} {
 		withPool(t, 2, func(t *testing.T, p *Pool[*member], _ *version) {
 			tries := 0
-			_, _, err := p.Claim(t.Context(), func(*member) error { tries++; return cause })
-			if !errors.Is(err, cause) || tries != want {
-				t.Errorf("%v after %d tries, want %d", err, tries, want)
+			_, err := p.Claim(Request[*member]{Prepare: func(*member) error { tries++; return c.cause }})
+			if !errors.Is(err, c.want) || tries != c.tries {
+				t.Errorf("%v after %d tries, want %v after %d", err, tries, c.want, c.tries)
 			}
 		})
 	}
+}
+
+func TestAClaimForOneVersionGetsNoOther(t *testing.T) {
+	withPool(t, 2, func(t *testing.T, p *Pool[*member], _ *version) {
+		if _, err := p.Claim(Request[*member]{Accept: func(id string) bool { return id == "new" }}); !errors.Is(err, ErrEmpty) {
+			t.Errorf("got %v", err)
+		}
+	})
 }
 
 func TestResizeAndClose(t *testing.T) {
@@ -191,8 +206,8 @@ func TestResizeAndClose(t *testing.T) {
 		}
 		p.Close()
 		late := &version{t: t, id: "late"}
-		_, _, err := p.Claim(t.Context(), nil)
-		if !errors.Is(err, ErrClosed) || !errors.Is(p.Roll(t.Context(), late), ErrClosed) || late.live.Load() != 0 {
+		_, err := p.Claim(Request[*member]{})
+		if !errors.Is(err, ErrEmpty) || !errors.Is(p.Roll(t.Context(), late), ErrClosed) || late.live.Load() != 0 {
 			t.Errorf("a closed pool gave %v, and kept %d members", err, late.live.Load())
 		}
 	})

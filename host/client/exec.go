@@ -1,0 +1,121 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"syscall"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/daemon/api"
+)
+
+// Exec runs cmd to its end; a status other than zero is no error. If ctx ends
+// first, or the daemon does, the program's process group is killed. Signals wait
+// behind input that the program has not read.
+func (s *Sandbox) Exec(ctx context.Context, cmd host.Command) (host.Exit, error) {
+	command := api.Command{
+		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Workdir: cmd.Workdir,
+		Stdin: cmd.Stdin != nil, MaxOutput: cmd.MaxOutput,
+	}
+	var resize <-chan host.WindowSize
+	if cmd.Terminal != nil {
+		command.Terminal, resize = (*api.WindowSize)(&cmd.Terminal.Size), cmd.Terminal.Resize
+	}
+	first, err := json.Marshal(command)
+	if err != nil {
+		return host.Exit{}, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	body := io.Reader(bytes.NewReader(first))
+	if cmd.Stdin != nil || cmd.Signals != nil || resize != nil {
+		inputs, w := io.Pipe()
+		context.AfterFunc(ctx, func() { inputs.Close() })
+		body = struct {
+			io.Reader
+			io.Closer
+		}{io.MultiReader(body, inputs), inputs}
+		go sendControls(ctx, w, cmd.Signals, resize)
+		go func() {
+			if err := sendStdin(w, cmd.Stdin); err != nil {
+				cancel(fmt.Errorf("reading the command's input: %w", err))
+			}
+		}()
+	}
+	events, err := s.client.open(ctx, http.MethodPost, s.at("/exec"), body)
+	if err != nil {
+		return host.Exit{}, err
+	}
+	defer events.Close()
+	return s.receive(ctx, json.NewDecoder(events), cmd)
+}
+
+// send reports whether the request is still open. The pipe keeps writes whole.
+func send(w io.Writer, input api.Input) bool { return json.NewEncoder(w).Encode(input) == nil }
+
+// sendStdin returns only stdin's own errors.
+func sendStdin(w io.Writer, stdin io.Reader) error {
+	if stdin == nil {
+		return nil
+	}
+	buf := make([]byte, 48<<10)
+	for {
+		n, err := stdin.Read(buf)
+		ended := errors.Is(err, io.EOF)
+		if err != nil && !ended {
+			return err
+		}
+		if !send(w, api.Input{Data: buf[:n], EOF: ended}) || ended {
+			return nil
+		}
+	}
+}
+
+func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signal, resize <-chan host.WindowSize) {
+	for open := true; open; {
+		select {
+		case <-ctx.Done():
+			return
+		case signal, ok := <-signals:
+			if !ok {
+				signals = nil
+			}
+			open = send(w, api.Input{Signal: uint8(signal)})
+		case size, ok := <-resize:
+			if !ok {
+				resize = nil
+				continue
+			}
+			open = send(w, api.Input{Resize: (*api.WindowSize)(&size)})
+		}
+	}
+}
+
+func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd host.Command) (host.Exit, error) {
+	for {
+		var event api.Event
+		if err := events.Decode(&event); err != nil {
+			return host.Exit{}, s.client.lost(ctx, err)
+		}
+		switch err := errors.Join(deliver(cmd.Stdout, event.Stdout), deliver(cmd.Stderr, event.Stderr)); {
+		case err != nil:
+			return host.Exit{}, fmt.Errorf("writing the command's output: %w", err)
+		case event.Error != nil:
+			return host.Exit{}, event.Error
+		case event.Exit != nil:
+			return *event.Exit, nil
+		}
+	}
+}
+
+func deliver(w io.Writer, data []byte) (err error) {
+	if w != nil && len(data) > 0 {
+		_, err = w.Write(data)
+	}
+	return err
+}

@@ -1,0 +1,148 @@
+package client
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"sync"
+	"time"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/daemon/api"
+	"github.com/sbxkit/sbxkit/internal/unixsock"
+)
+
+// Sandbox is a sandbox reached through the daemon. Its methods do what
+// host.Sandbox's do, and are safe for concurrent use.
+type Sandbox struct {
+	client *Client
+
+	mu   sync.Mutex
+	info host.SandboxInfo
+}
+
+func sandboxPath(id string) string { return "/v1/sandboxes/" + url.PathEscape(id) }
+
+func (s *Sandbox) at(rest string) string { return sandboxPath(s.ID()) + rest }
+
+// ID names the sandbox on its host.
+func (s *Sandbox) ID() string { return s.Info().ID }
+
+// Info describes the sandbox as it was when this value last changed or found it.
+func (s *Sandbox) Info() host.SandboxInfo {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.info
+}
+
+// Stop ends the sandbox and removes its files. Stopping one that has ended is no error.
+func (s *Sandbox) Stop(ctx context.Context) error {
+	err := s.client.call(ctx, http.MethodDelete, s.at(""), nil, nil)
+	if errors.Is(err, host.ErrNoSandbox) {
+		return nil
+	}
+	return err
+}
+
+// SetTTL stops the sandbox after ttl from now, or with zero, never.
+func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
+	var info host.SandboxInfo
+	if err := s.client.call(ctx, http.MethodPut, s.at("/ttl"), api.TTL{TTL: (*api.Duration)(&ttl)}, &info); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.info = info
+	return nil
+}
+
+// Forward opens a port on the host, and returns it with the address that it got.
+func (s *Sandbox) Forward(ctx context.Context, port host.Port) (opened host.Port, err error) {
+	if err := s.client.call(ctx, http.MethodPost, s.at("/ports"), port, &opened); err != nil {
+		return host.Port{}, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.info.Ports = append(s.info.Ports, opened)
+	return opened, nil
+}
+
+// ReadFile returns a file of up to 64 MiB. CopyOut has no limit.
+func (s *Sandbox) ReadFile(ctx context.Context, path string) ([]byte, error) {
+	var content bytes.Buffer
+	if err := s.client.transfer(ctx, http.MethodGet, s.at("/file?path="+url.QueryEscape(path)), nil, &content); err != nil {
+		return nil, err
+	}
+	return content.Bytes(), nil
+}
+
+// WriteFile replaces a file atomically, and makes its missing directories.
+func (s *Sandbox) WriteFile(ctx context.Context, path string, content []byte, perm fs.FileMode) error {
+	rest := fmt.Sprintf("/file?path=%s&mode=%o", url.QueryEscape(path), perm.Perm())
+	return s.client.transfer(ctx, http.MethodPut, s.at(rest), bytes.NewReader(content), io.Discard)
+}
+
+// CopyIn unpacks a tar inside path if that is a directory or ends with a slash;
+// otherwise its one top entry is renamed to path.
+func (s *Sandbox) CopyIn(ctx context.Context, path string, tar io.Reader) error {
+	return s.client.transfer(ctx, http.MethodPut, s.at("/archive?path="+url.QueryEscape(path)), io.NopCloser(tar), io.Discard)
+}
+
+// CopyOut writes a file or a directory as a tar, under its own last element.
+func (s *Sandbox) CopyOut(ctx context.Context, path string, tar io.Writer) error {
+	return s.client.transfer(ctx, http.MethodGet, s.at("/archive?path="+url.QueryEscape(path)), nil, tar)
+}
+
+// Changes lists what was changed in a writable project.
+func (s *Sandbox) Changes(ctx context.Context) (changes []host.Change, err error) {
+	err = s.client.call(ctx, http.MethodGet, s.at("/changes"), nil, &changes)
+	return changes, err
+}
+
+// ExportChanges writes those changes as a tar, in which .wh.NAME marks a deletion.
+func (s *Sandbox) ExportChanges(ctx context.Context, tar io.Writer) error {
+	return s.client.transfer(ctx, http.MethodGet, s.at("/changes/archive"), nil, tar)
+}
+
+// Dial connects to a TCP port on the guest's loopback, and opens nothing on the
+// host. ctx bounds only the connecting.
+func (s *Sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
+	conn, err := unixsock.Dial(s.client.socket)
+	if err != nil {
+		return nil, s.client.lost(ctx, err)
+	}
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	defer stop()
+	// A failure to write shows as one to read.
+	_, _ = fmt.Fprintf(conn, "GET %s/ports/%d HTTP/1.1\r\nHost: daemon\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", s.at(""), port, api.Tunnel)
+	in := bufio.NewReader(conn)
+	reply, err := http.ReadResponse(in, nil) //nolint:bodyclose // conn is closed or returned
+	if err != nil {
+		err = s.client.lost(ctx, err)
+	} else if reply.StatusCode != http.StatusSwitchingProtocols {
+		err = refusal(reply)
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return tunnel{conn, in}, nil
+}
+
+// tunnel reads through the buffer that may hold a server's first words.
+type tunnel struct {
+	net.Conn
+	in io.Reader
+}
+
+func (t tunnel) Read(p []byte) (int, error) { return t.in.Read(p) }
+
+// CloseWrite tells the guest's server that nothing more will be sent.
+func (t tunnel) CloseWrite() error { return t.Conn.(*net.UnixConn).CloseWrite() }
