@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/volume"
 )
 
 func readFile(t *testing.T, path string) string {
@@ -56,20 +57,18 @@ func TestProjectIsReadOnly(t *testing.T) {
 	t.Parallel()
 	n, ref := newNode(t), busybox.ref(t)
 	outside := writeTree(t, map[string]string{"private": "outside", "p/main.go": "package main", "p/.env": "key", "p/.sbxignore": ".env\r\n"})
-	project := outside + "/p"
-	if err := errors.Join(os.Symlink("../private", project+"/up"), os.Symlink(outside+"/private", project+"/abs")); err != nil {
+	dir := outside + "/p"
+	if err := errors.Join(os.Symlink("../private", dir+"/up"), os.Symlink(outside+"/private", dir+"/abs")); err != nil {
 		t.Fatal(err)
 	}
-	id := n.start(ref, "--project", project).ID
+	id := n.start(ref, "--project", dir).ID
 	assertEqual(t, "seen", n.sh(id, `cd /project; cat main.go; test ! -e .env -a ! -e up -a ! -e abs`), "package main")
 	got := n.sh(id, `for attempt in "touch /project/x" "mount -o remount,rw /project && touch /project/x" \
 		"blockdev --setrw /dev/vdc; dd if=/dev/zero of=/dev/vdc bs=4k count=1 conv=fsync" \
 		"blockdev --setrw /dev/vda; dd if=/dev/zero of=/dev/vda bs=4k count=1 conv=fsync"
 		do sh -c "$attempt" 2>/dev/null && echo "wrote: $attempt"; done; echo tried`, "-u", "root")
 	assertEqual(t, "as root", got, "tried")
-	drives, _ := filepath.Glob(n.dirs.Projects() + "/*.ext4")
-	assertEqual(t, "drives", len(drives), 1)
-	testimage.Fsck(t, drives[0])
+	assertEqual(t, "in the next sandbox", n.ok("sbxpull", "run", ref, "--project", dir, "--", "ls", "/project").stdout, "abs\nmain.go\nup\n")
 
 	n.fails("--allow-home", "sbxpull", "start", ref, "--project", "/")
 	n.fails("--project-rw", "sbxpull", "changes", id)
@@ -112,7 +111,8 @@ func TestStateVolume(t *testing.T) {
 	n.ok("sbxpull", "stop", first)
 
 	other := n.start(ref, "--state", "beta", "--state-size", "16MiB").ID
-	assertEqual(t, "another volume, as root", n.sh(other, `ls /state/note 2>/dev/null || echo none; ls /sys/block | xargs; cat /sys/block/vdd/ro`, "-u", "root"), "none\nvda vdb vdc vdd\n0")
+	got := n.sh(other, `echo betas-own-words >/state/note; sync; head -c 16777216 /dev/vdd | tr -d '\0' | grep -o '[a-z]*-own-words' | sort -u`, "-u", "root")
+	assertEqual(t, "the raw drive, as root", got, "betas-own-words")
 	n.ok("sbxpull", "stop", other)
 
 	// Killed in the middle of writing, it is whole, with all that was synced.
@@ -124,11 +124,12 @@ func TestStateVolume(t *testing.T) {
 	eventually(t, "the VMM has ended", func() bool { return len(processesIn(n.dirs.Volumes())) == 0 })
 	assertEqual(t, "after a kill", n.ok("sbxpull", "run", ref, "--state", "alpha", "--", "sh", "-c", "cat /state/note /state/synced; stat -c %U /state").stdout,
 		"alphas-own-words\nalphas-own-words\nuser\n")
-	volumes, _ := filepath.Glob(n.dirs.Volumes() + "/*/alpha*.ext4")
-	more, _ := filepath.Glob(n.dirs.Volumes() + "/alpha*/*.ext4")
-	volumes = append(volumes, more...)
-	assertEqual(t, "files of the volume", len(volumes), 1)
-	testimage.Fsck(t, volumes[0])
+	alpha, err := volume.Open(n.dirs.Volumes(), "alpha", 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	testimage.Fsck(t, alpha.Path)
+	_ = alpha.Lock.Close()
 
 	assertContains(t, n.ok("sbxpull", "state", "ls").stdout, "alpha", "beta")
 	n.ok("sbxpull", "state", "rm", "alpha")

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -146,7 +147,7 @@ func (m *Machine) ServeNetwork(config egress.Config) error {
 		return err
 	}
 	m.network.Go(func() {
-		if err := egress.Serve(context.Background(), link, config); err != nil {
+		if err := egress.Serve(context.Background(), link, config); err != nil && !errors.Is(err, wire.ErrClosed) {
 			fmt.Fprintf(&m.console, "the guest's network failed: %v\n", err)
 		}
 	})
@@ -160,10 +161,18 @@ func (m *Machine) Done() <-chan struct{} { return m.ended }
 func (m *Machine) Err() error {
 	select {
 	case <-m.ended:
-		return fmt.Errorf("%w%s", ErrStopped, m.console.Quote("its console ended with"))
 	default:
 		return nil
 	}
+	// A panic's reason is followed by more trace than is worth quoting.
+	before, reason, panicked := strings.Cut(m.console.String(), "Kernel panic - not syncing: ")
+	if !panicked {
+		return fmt.Errorf("%w%s", ErrStopped, m.console.Quote("its console ended with"))
+	}
+	reason, _, _ = strings.Cut(reason, "\n")
+	var last tail.Buffer
+	fmt.Fprint(&last, before[:strings.LastIndexByte(before, '\n')+1])
+	return fmt.Errorf("%w: its kernel panicked: %s%s", ErrStopped, wire.Printable(reason), last.Quote("its console before that"))
 }
 
 // Explain adds the console's last lines to an error if the VMM's end caused it.
