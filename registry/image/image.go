@@ -77,7 +77,7 @@ func open(ctx context.Context, name string, opts Options) (*Image, error) {
 	}
 	switch loc.transport {
 	case transportRegistry:
-		return openRemote(ctx, loc.name, opts)
+		return openRemote(ctx, loc.ref, opts)
 	case transportLayout:
 		if info, err := os.Stat(loc.path); err == nil && !info.IsDir() {
 			return nil, fmt.Errorf("it is a file: write oci-archive:%s", loc.path)
@@ -140,12 +140,15 @@ const (
 	transportLayout        = "oci"
 	transportOCIArchive    = "oci-archive"
 	transportDockerArchive = "docker-archive"
+
+	forms = "HOST/REPO:TAG, oci:DIR, oci-archive:FILE or docker-archive:FILE"
 )
 
 type location struct {
 	transport string
 	path      string
-	name      string // a registry's reference, or which image of those at path
+	name      string // which image of those at path, or ref as it was written
+	ref       registry.Ref
 }
 
 func parseLocation(s, baseDir string) (location, error) {
@@ -159,12 +162,14 @@ func parseLocation(s, baseDir string) (location, error) {
 		if !filepath.IsAbs(path) {
 			path = filepath.Join(baseDir, path)
 		}
-		return location{transport, path, name}, nil
+		return location{transport: transport, path: path, name: name}, nil
 	case "docker-daemon", "containers-storage":
 		return location{}, fmt.Errorf("%s is not supported: use `docker save` or `podman save`, and write docker-archive:FILE", transport)
 	}
 	if strings.HasPrefix(s, "/") || strings.HasPrefix(s, ".") || strings.HasSuffix(s, ".tar") {
 		return location{}, fmt.Errorf("a path needs its kind: write oci:%[1]s, oci-archive:%[1]s or docker-archive:%[1]s", s)
 	}
-	return location{transport: transportRegistry, name: strings.TrimPrefix(s, "docker://")}, nil
+	s = strings.TrimPrefix(s, "docker://")
+	ref, err := parseReference(s)
+	return location{transport: transportRegistry, name: s, ref: ref}, err
 }

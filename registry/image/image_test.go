@@ -238,6 +238,9 @@ func TestMistakesNameTheFix(t *testing.T) {
 		_, err := image.Open(t.Context(), name, image.Options{})
 		wantError(t, err, want)
 	}
+	for _, bare := range []string{"out", "team/kit:v1"} {
+		wantError(t, image.CheckDestination(bare), "it names no registry")
+	}
 }
 
 // A manifest, an index and a Docker archive's list, all in one archive.

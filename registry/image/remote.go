@@ -23,18 +23,14 @@ func namesHost(reference string) bool {
 	return more && (strings.ContainsAny(first, ".:") || first == "localhost")
 }
 
-func openStore(ctx context.Context, reference string, opts registry.Options) (registry.Store, error) {
+func parseReference(reference string) (registry.Ref, error) {
 	if scheme, _, ok := strings.Cut(strings.ToLower(reference), "://"); ok && scheme != "http" && scheme != "https" {
-		return nil, errors.New("write HOST/REPO:TAG, oci:DIR, oci-archive:FILE or docker-archive:FILE")
+		return registry.Ref{}, errors.New("write " + forms)
 	}
 	if !namesHost(reference) {
 		reference = "docker.io/" + reference
 	}
-	ref, err := registry.ParseRef(reference)
-	if err != nil {
-		return nil, err
-	}
-	return registry.Open(ctx, ref, opts)
+	return registry.ParseRef(reference)
 }
 
 // remote is a source in a registry.
@@ -45,15 +41,15 @@ type remote struct {
 	root  Layer // the manifest or index that the reference names, if it had to be fetched
 }
 
-func openRemote(ctx context.Context, reference string, opts Options) (*Image, error) {
-	store, err := openStore(ctx, reference, opts.Registry)
+func openRemote(ctx context.Context, ref registry.Ref, opts Options) (*Image, error) {
+	store, err := registry.Open(ctx, ref, opts.Registry)
 	if err != nil {
 		return nil, err
 	}
 	r := &remote{ctx: ctx, store: store, cache: blobCache(opts.CacheDir)}
-	root, cached := r.cache.stat(store.Ref().Digest)
+	root, cached := r.cache.stat(ref.Digest)
 	if !cached {
-		data, err := store.ReadManifest(ctx, store.Ref().TagOrDigest())
+		data, err := store.ReadManifest(ctx, ref.TagOrDigest())
 		if err != nil {
 			return nil, err
 		}
@@ -119,17 +115,10 @@ func transferAll(ctx context.Context, blobs []ocispec.Descriptor, transfer func(
 	return group.Wait()
 }
 
-func push(ctx context.Context, reference string, blobs []Layer, manifest Layer) error {
-	// A mistyped file name must not publish anything on Docker Hub.
-	if !namesHost(reference) {
-		return errors.New("it names no registry: write HOST/REPO:TAG, oci:DIR, oci-archive:FILE or docker-archive:FILE")
-	}
-	store, err := openStore(ctx, reference, registry.Options{})
+func push(ctx context.Context, ref registry.Ref, blobs []Layer, manifest Layer) error {
+	store, err := registry.Open(ctx, ref, registry.Options{})
 	if err != nil {
 		return err
-	}
-	if want := store.Ref().Digest; want != "" && want != manifest.Digest {
-		return errors.New("the image has another digest: name a tag")
 	}
 	descs := make([]ocispec.Descriptor, len(blobs))
 	for i, blob := range blobs {
@@ -148,5 +137,5 @@ func push(ctx context.Context, reference string, blobs []Layer, manifest Layer) 
 	if err != nil {
 		return err
 	}
-	return store.PutManifest(ctx, store.Ref().Tag, data.Bytes())
+	return store.PutManifest(ctx, ref.Tag, data.Bytes())
 }

@@ -39,8 +39,28 @@ func Write(ctx context.Context, dest string, img *Image) (string, error) {
 	return img.Digest, nil
 }
 
-func write(ctx context.Context, dest string, img *Image) error {
+// CheckDestination refuses a name that Write would, before any work is spent.
+func CheckDestination(dest string) error {
+	if _, err := parseDestination(dest); err != nil {
+		return fmt.Errorf("destination %s: %w", dest, err)
+	}
+	return nil
+}
+
+func parseDestination(dest string) (location, error) {
 	loc, err := parseLocation(dest, "")
+	switch {
+	case err != nil || loc.transport != transportRegistry:
+	case !namesHost(loc.name): // a mistyped file name must not publish on Docker Hub
+		err = fmt.Errorf("it names no registry: write oci:%s for a directory, or %s", dest, forms)
+	case loc.ref.Digest != "":
+		err = errors.New("an image's digest cannot be chosen: name a tag")
+	}
+	return loc, err
+}
+
+func write(ctx context.Context, dest string, img *Image) error {
+	loc, err := parseDestination(dest)
 	if err != nil {
 		return err
 	}
@@ -59,7 +79,7 @@ func write(ctx context.Context, dest string, img *Image) error {
 		}
 	}
 	if loc.transport == transportRegistry {
-		return push(ctx, loc.name, blobs, manifest)
+		return push(ctx, loc.ref, blobs, manifest)
 	}
 
 	blobs = append(blobs, manifest)
