@@ -34,7 +34,11 @@ type flattener struct {
 
 	// upper holds what the current layer made or wrote under, which its own
 	// whiteouts spare. It is nil for the first layer, which made everything.
-	upper      map[place]struct{}
+	upper map[place]struct{}
+	// purged holds the directories that have nothing left of earlier layers, so
+	// that repeated whiteouts cost nothing.
+	purged map[*ext4.Node]bool
+
 	extraLinks map[*ext4.Node]int               // names beyond a file's first
 	digests    map[*ext4.Node][sha256.Size]byte // nil unless an inventory is wanted
 	dropped    map[string]bool                  // extended attributes already warned of
@@ -64,13 +68,13 @@ func (f *flattener) flatten(ctx context.Context, layers []Layer) error {
 	}
 	for i, layer := range layers {
 		if i > 0 {
-			f.upper = map[place]struct{}{}
+			f.upper, f.purged = map[place]struct{}{}, map[*ext4.Node]bool{}
 		}
 		if err := readLayer(ctx, layer, func(r io.Reader) error { return f.applyLayer(ctx, r) }); err != nil {
 			return fmt.Errorf("layer %d of %d: %w", i+1, len(layers), err)
 		}
 	}
-	f.upper = nil
+	f.upper, f.purged = nil, nil
 	return ctx.Err()
 }
 
@@ -220,6 +224,7 @@ func (f *flattener) remove(at place) error {
 	}
 	delete(f.extraLinks, node)
 	delete(f.digests, node)
+	delete(f.purged, node)
 	f.used.metadata -= metadataSize(node)
 	return f.store.Discard(node.Content)
 }
@@ -266,6 +271,10 @@ func (f *flattener) removeLower(at place) error {
 }
 
 func (f *flattener) removeLowerChildren(dir *ext4.Node) error {
+	if len(dir.Children) == 0 || f.purged[dir] {
+		return nil
+	}
+	f.purged[dir] = true
 	for name := range dir.Children {
 		if err := f.removeLower(place{dir, name}); err != nil {
 			return err

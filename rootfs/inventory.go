@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 
@@ -38,11 +39,15 @@ type Package struct {
 	Version string `json:"version"`
 }
 
-func (f *flattener) files() []File {
+func (f *flattener) files() ([]File, error) {
 	files := make([]File, 0, f.used.files)
+	room := MaxMetadata // whole paths can take far more than the names did
 	var walk func(dir *ext4.Node, prefix string)
 	walk = func(dir *ext4.Node, prefix string) {
 		for name, n := range dir.Children {
+			if room -= len(prefix) + len(name); room < 0 {
+				return
+			}
 			file := File{Path: prefix + "/" + name, Mode: n.Mode, UID: n.UID, GID: n.GID, Size: n.Content.Size(), Link: n.Target}
 			if sum, ok := f.digests[n]; ok {
 				file.Digest = "sha256:" + hex.EncodeToString(sum[:])
@@ -51,9 +56,11 @@ func (f *flattener) files() []File {
 			walk(n, file.Path)
 		}
 	}
-	walk(f.root, "")
+	if walk(f.root, ""); room < 0 {
+		return nil, fmt.Errorf("the image's paths are %w of %s in all", ErrLimit, units.FormatSize(MaxMetadata))
+	}
 	slices.SortFunc(files, func(a, b File) int { return cmp.Compare(a.Path, b.Path) })
-	return files
+	return files, nil
 }
 
 // packages reads dpkg's status file, and the directory of one file to a package

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -23,7 +24,7 @@ func refusal(ctx context.Context, t *testing.T, layers ...rootfs.Layer) error {
 	if err := os.WriteFile(path, []byte("before"), 0o644); err != nil {
 		t.Fatal(err)
 	}
-	_, err := rootfs.Write(ctx, path, layers, rootfs.Options{})
+	_, err := rootfs.Write(ctx, path, layers, rootfs.Options{Inventory: true})
 	if err == nil {
 		t.Fatal("no error")
 	}
@@ -113,7 +114,12 @@ func TestCancel(t *testing.T) {
 
 func TestLimits(t *testing.T) {
 	deep := strings.Repeat("d/", 1500)
+	var deepTrees entries
+	for i := range 70 {
+		deepTrees = append(deepTrees, file(fmt.Sprint(i, "/", deep, "f"), ""))
+	}
 	for name, layers := range map[string][]rootfs.Layer{
+		"all paths":     stack(t, deepTrees),
 		"layers":        make([]rootfs.Layer, rootfs.MaxLayers+1),
 		"name":          stack(t, entries{file(strings.Repeat("n", 256), "")}),
 		"path":          stack(t, entries{file(deep+deep+"f", "")}),

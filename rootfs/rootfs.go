@@ -20,7 +20,7 @@ const (
 	MaxFiles    = 1_000_000 // names in the tree at any time
 	MaxEntries  = 8_000_000 // in all layers together
 	MaxPath     = 4096      // bytes, before and after following symlinks
-	MaxMetadata = 128 << 20 // bytes of names, symlink targets and extended attributes in the tree
+	MaxMetadata = 128 << 20 // bytes of names, symlink targets and extended attributes; and of an inventory's paths
 	MaxUnpacked = 128 << 30 // bytes of all layers together, holes included
 )
 
@@ -75,7 +75,10 @@ func Write(ctx context.Context, path string, layers []Layer, opts Options) (*Res
 			return err
 		}
 		if opts.Inventory {
-			result.Files, result.Packages = f.files(), f.packages()
+			if result.Files, err = f.files(); err != nil {
+				return err
+			}
+			result.Packages = f.packages()
 		}
 		if opts.Free > 0 && f.root.Children["lost+found"] == nil {
 			f.root.Children["lost+found"] = &ext4.Node{Mode: fs.ModeDir | 0o700}

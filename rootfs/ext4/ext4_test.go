@@ -102,6 +102,11 @@ func TestEmpty(t *testing.T) {
 				if got := must(os.Stat(path)).Size(); got < size || got >= size+4096 {
 					t.Errorf("the file has %d bytes", got)
 				}
+				// A guest would fill the inode table of any other group with zeros.
+				groups := string(must(exec.Command(testimage.Tool(t, "dumpe2fs"), path).Output()))
+				if strings.Count(groups, "ITABLE_ZEROED") != strings.Count(groups, "\nGroup ") {
+					t.Errorf("a group is left for the guest to initialise:\n%.3000s", groups)
+				}
 				if got := occupied(path); size <= 8<<30 && got > 48<<10 {
 					t.Errorf("it occupies %d bytes", got)
 				}

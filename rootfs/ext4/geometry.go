@@ -43,7 +43,7 @@ func spareInodes(blocks uint32) uint32 { return max(blocks/4, min(blocks, 1<<16)
 // the free space asked for.
 func (w *Writer) plan(inodes uint32) geometry {
 	if w.fixedBlocks != 0 {
-		return divide(w.fixedBlocks, inodes+spareInodes(w.fixedBlocks))
+		return divide(w.fixedBlocks, spareInodes(w.fixedBlocks))
 	}
 	free := blocksFor(w.opts.Free)
 	inodes += spareInodes(free)
