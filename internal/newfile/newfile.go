@@ -29,6 +29,10 @@ func Create(dir string) (*File, error) {
 		}
 		f.Close()
 	}
+	return createNamed(dir)
+}
+
+func createNamed(dir string) (*File, error) {
 	temp := tempName(dir)
 	f, err := os.OpenFile(temp, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
@@ -37,10 +41,14 @@ func Create(dir string) (*File, error) {
 	return &File{File: f, dir: dir, temp: temp}, nil
 }
 
-// Write replaces the file at path with one that fill writes.
+// Write replaces the file at path, or that a symlink there leads to, with one
+// that fill writes.
 func Write(path string, fill func(*os.File) error) error {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return fmt.Errorf("%s exists and is not a regular file: name a file to write", path)
+	}
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
 	}
 	f, err := Create(filepath.Dir(path))
 	if err != nil {
