@@ -1,0 +1,146 @@
+package bench
+
+import (
+	"archive/tar"
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/klauspost/compress/gzip"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/registry/image"
+	"github.com/sbxkit/sbxkit/rootfs"
+)
+
+// chromiumLayer returns the Chromium image's name, its one layer, and that layer's file.
+func chromiumLayer(b *testing.B) (name string, layer image.Layer, file string) {
+	name = baseImage(b, "chromium")
+	img, err := image.Open(b.Context(), name, image.Options{})
+	check(b, err)
+	layer = img.Layers[0]
+	return name, layer, filepath.Join(strings.Split(name, ":")[1], "blobs", "sha256", layer.Digest.Encoded())
+}
+
+func inflate(file string, read func(io.Reader) error) error {
+	f, err := os.Open(file)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	r, err := gzip.NewReader(bufio.NewReaderSize(f, 64<<10))
+	if err != nil {
+		return err
+	}
+	return read(r)
+}
+
+func BenchmarkImageToExt4(b *testing.B) {
+	name, layer, file := chromiumLayer(b)
+	umoci, mkfs, dir := testimage.Tool(b, "umoci"), testimage.Tool(b, "mkfs.ext4"), b.TempDir()
+	// Each starts with no output of an earlier round left to write back.
+	fromClean := func(do func()) func() time.Duration {
+		return func() time.Duration {
+			shell(b, `chmod -Rf u+w "$1"; rm -rf "$1"/*; sync -f "$1"`, dir)
+			return timed(do)
+		}
+	}
+	times := medians(3,
+		fromClean(func() { run(b, tool(benchHome, "sbxbuild", "rootfs", name, "-o", dir+"/ours", "--free", "0")) }),
+		fromClean(func() {
+			run(b, exec.Command(umoci, "raw", "unpack", fmt.Sprintf("--rootless=%t", os.Getuid() != 0), "--image", strings.TrimPrefix(name, "oci:"), dir+"/tree"))
+			run(b, exec.Command(mkfs, "-q", "-d", dir+"/tree", dir+"/theirs", "2G"))
+		}),
+		fromClean(func() {
+			check(b, inflate(file, func(r io.Reader) error {
+				_, err := io.Copy(io.Discard, r)
+				return err
+			}))
+		}),
+	)
+	compareTimes(b, "Image to ext4", times[0], "umoci + mkfs.ext4", times[1], 1/2.5)
+	compareTimes(b, "Image to ext4, over its floor", times[0], "inflating the layer", times[2], 1.2)
+
+	_, _, heap := convertLayers(b, dir+"/ours", layer)
+	bound(b, "Image to ext4: peak heap", units.FormatSize(heap), "300 MiB", heap <= 300*units.MiB)
+}
+
+// The large image has the Chromium image's files eleven times, in a layer each.
+func BenchmarkImageToExt4TenTimes(b *testing.B) {
+	_, _, file := chromiumLayer(b)
+	dir := b.TempDir()
+	layers := make([]rootfs.Layer, 11)
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range layers {
+		group.Go(func() error {
+			moved := fmt.Sprintf("%s/layer%d", dir, i)
+			err := inflate(file, func(r io.Reader) error { return writeMovedLayer(moved, r) })
+			if err == nil {
+				layers[i], err = image.ScanLayer(moved)
+			}
+			return err
+		})
+	}
+	check(b, group.Wait())
+	shell(b, `sync -f "$1"`, dir)
+
+	_, one, _ := convertLayers(b, dir+"/one", layers[0])
+	result, all, heap := convertLayers(b, dir+"/all", layers...)
+	what := fmt.Sprintf("Image to ext4, %s in %d files", units.FormatSize(result.Size), len(result.Files))
+	// The target allows 10% for noise.
+	compareTimes(b, what, all, "11 times one copy", one*time.Duration(len(layers)), 1.1)
+	bound(b, what+": peak heap", units.FormatSize(heap), "1 GiB", heap <= units.GiB)
+}
+
+// writeMovedLayer writes a layer with all of source in a directory named after file.
+func writeMovedLayer(file string, source io.Reader) error {
+	f, err := os.Create(file)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	buffered := bufio.NewWriterSize(f, 1<<20)
+	packed, _ := gzip.NewWriterLevel(buffered, gzip.BestSpeed)
+	in, out, prefix := tar.NewReader(source), tar.NewWriter(packed), filepath.Base(file)
+	for {
+		hdr, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			return errors.Join(out.Close(), packed.Close(), buffered.Flush())
+		} else if err != nil {
+			return err
+		}
+		hdr.Name, hdr.Format = path.Join(prefix, hdr.Name), tar.FormatPAX
+		if hdr.Typeflag == tar.TypeLink {
+			hdr.Linkname = path.Join(prefix, hdr.Linkname)
+		}
+		if err := out.WriteHeader(hdr); err != nil {
+			return err
+		}
+		if _, err := io.Copy(out, in); err != nil {
+			return err
+		}
+	}
+}
+
+// convertLayers converts as a build does, with an inventory, and checks the result.
+func convertLayers(b *testing.B, out string, layers ...rootfs.Layer) (result *rootfs.Result, took time.Duration, heap int64) {
+	var err error
+	heap = peakHeap(func() {
+		took = timed(func() { result, err = rootfs.Write(b.Context(), out, layers, rootfs.Options{Inventory: true}) })
+	})
+	check(b, err)
+	testimage.Fsck(b, out)
+	return result, took, heap
+}
