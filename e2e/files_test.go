@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -132,6 +131,12 @@ func TestStateVolume(t *testing.T) {
 	_ = alpha.Lock.Close()
 
 	assertContains(t, n.ok("sbxpull", "state", "ls").stdout, "alpha", "beta")
+
+	// No command runs without a volume that it asked for.
+	if err := os.WriteFile(alpha.Path, make([]byte, 16<<20), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	assertEqual(t, "output", n.fails("on /state", "sbxpull", "run", ref, "--state", "alpha", "--", "echo", "ran").stdout, "")
 	n.ok("sbxpull", "state", "rm", "alpha")
 	assertEqual(t, "removed", strings.Contains(n.ok("sbxpull", "state", "ls").stdout, "alpha"), false)
 }

@@ -125,7 +125,10 @@ func (s *supervisor) openInGuest(request []byte) (wire.Conn, error) {
 	if state != Running {
 		return nil, fmt.Errorf("the sandbox is %s, and takes no commands yet", state)
 	}
-	var err error
+	err := s.awaitFurnished()
+	if err != nil {
+		return nil, err
+	}
 	switch op, args := wire.SplitRequest(request); op {
 	case wire.OpExec:
 		var e wire.Exec

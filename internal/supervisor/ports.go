@@ -20,7 +20,7 @@ func (s *supervisor) forward(port Port) (Info, error) {
 	}
 	s.hold(listener)
 	go acceptAll(listener, func(conn wire.Conn) {
-		if s.info().State != Running {
+		if s.info().State != Running || s.awaitFurnished() != nil {
 			return
 		}
 		// If nothing listens in the guest, the client sees its connection close.

@@ -45,6 +45,8 @@ type supervisor struct {
 	// ctx ends, with the reason, when the sandbox is to stop.
 	ctx  context.Context
 	stop context.CancelCauseFunc
+	// furnished is closed when the guest has its drives and secrets.
+	furnished chan struct{}
 	// gone is closed when nothing is left of the sandbox; endErr is then set.
 	gone   chan struct{}
 	endErr error
@@ -87,13 +89,14 @@ func supervise() int {
 		return 1
 	}
 	process.Spec, process.PID = h.VM, h.VMMPID
-	s := &supervisor{spec: h.Spec, machine: machine.Own(driver, process, nil), gone: make(chan struct{}), record: record{
+	s := &supervisor{spec: h.Spec, machine: machine.Own(driver, process, nil), record: record{
 		Driver: h.VMM, VM: h.VM,
 		Info: Info{
 			ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: Starting,
 			VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
 		},
 	}}
+	s.furnished, s.gone = make(chan struct{}), make(chan struct{})
 	s.ctx, s.stop = context.WithCancelCause(context.Background())
 	go s.followOwner(messages)
 	go s.followSignals()

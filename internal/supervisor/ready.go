@@ -11,7 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/secret"
 	"github.com/sbxkit/sbxkit/internal/tail"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -85,15 +84,17 @@ func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) erro
 		return err
 	}
 	watch.lap("agent")
-	if err := s.deliver(o, supplies, watch); err != nil {
+	request, err := s.attachAll(o, supplies)
+	if err != nil {
 		return err
 	}
+	if request != nil {
+		watch.lap("attach")
+	}
+	go s.furnish(request, o.Secrets)
 	audit := s.auditLog(o.AuditLog)
 	if err := s.machine.ServeNetwork(egress.Config{Policy: o.Network, Audit: audit, Sandbox: s.record.ID}); err != nil {
 		return err
-	}
-	for _, spec := range o.Secrets {
-		go secret.Keep(s.ctx, spec, secretSink{s}, s.logf)
 	}
 
 	process := s.spec.Bundle.Config.Process
@@ -106,7 +107,7 @@ func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) erro
 		watch.lap("on_restore")
 	}
 	process.User, process.Workdir = cmp.Or(o.User, process.User), within(process.Workdir, o.Workdir)
-	_, err := s.publish(func(info *Info) {
+	_, err = s.publish(func(info *Info) {
 		s.defaults = process
 		s.expireIn(o.TTL)
 		info.State, info.Phases, info.Started = Running, watch.Phases, time.Now()
@@ -115,6 +116,9 @@ func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) erro
 }
 
 func (s *supervisor) runHook(hook *snapshotfmt.Command, process snapshotfmt.Process) error {
+	if s.awaitFurnished() != nil {
+		return context.Cause(s.ctx)
+	}
 	timeout := cmp.Or(hook.Timeout, defaultHookTimeout)
 	ctx, cancel := context.WithTimeoutCause(s.ctx, timeout, fmt.Errorf("it did not end within %v", timeout))
 	defer cancel()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/project"
+	"github.com/sbxkit/sbxkit/internal/secret"
 	"github.com/sbxkit/sbxkit/internal/volume"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -64,39 +65,67 @@ func (s *supervisor) gather(o Options) *supplies {
 	return got
 }
 
-// deliver attaches the drives, and has the guest mount them and write the
-// secrets in one round trip.
-func (s *supervisor) deliver(o Options, got *supplies, watch *stopwatch) error {
+// attachAll waits for the supplies and attaches the drives. It returns what the
+// guest must then do, or nil.
+func (s *supervisor) attachAll(o Options, got *supplies) (*wire.Prepare, error) {
 	if err := got.group.Wait(); err != nil {
-		return err
+		return nil, err
 	}
 	if got.project == "" && got.state == "" && len(got.secrets) == 0 {
-		return nil
+		return nil, nil
 	}
-	defer watch.lap("files")
-	return s.step("the guest did not take its files", func(ctx context.Context) error {
-		owner, request := s.spec.Bundle.Config.Process, wire.Prepare{Files: got.secrets}
-		for _, d := range []struct {
-			role, path string
-			mount      wire.Mount
-		}{
-			{snapshotfmt.RoleProject, got.project, wire.Mount{Target: wire.ProjectDir, ReadOnly: !o.ProjectWritable, Overlay: o.ProjectWritable}},
-			{snapshotfmt.RoleState, got.state, wire.Mount{Target: wire.StateDir, UID: owner.UID, GID: owner.GID}},
-		} {
-			if d.path == "" {
-				continue
-			}
-			var err error
-			if d.mount.Device, err = s.attach(ctx, d.role, d.path); err != nil {
-				return err
-			}
-			request.Mounts = append(request.Mounts, d.mount)
+	owner, request := s.spec.Bundle.Config.Process, &wire.Prepare{Files: got.secrets}
+	for _, d := range []struct {
+		role, path string
+		mount      wire.Mount
+	}{
+		{snapshotfmt.RoleProject, got.project, wire.Mount{Target: wire.ProjectDir, ReadOnly: !o.ProjectWritable, Overlay: o.ProjectWritable}},
+		{snapshotfmt.RoleState, got.state, wire.Mount{Target: wire.StateDir, UID: owner.UID, GID: owner.GID}},
+	} {
+		if d.path == "" {
+			continue
 		}
-		s.mu.Lock()
-		s.hasState = got.state != ""
-		s.mu.Unlock()
-		return s.machine.Explain(s.machine.Guest.Prepare(ctx, request))
-	})
+		err := s.step("the VMM did not take the "+d.role+" drive", func(ctx context.Context) (err error) {
+			d.mount.Device, err = s.attach(ctx, d.role, d.path)
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+		request.Mounts = append(request.Mounts, d.mount)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.hasState = got.state != ""
+	return request, nil
+}
+
+// furnish has the guest mount its drives and write its secrets. Every command,
+// copy and connection waits for that, so a start need not: the time passes while
+// its caller gets to the first command. If it fails, the sandbox does.
+func (s *supervisor) furnish(request *wire.Prepare, secrets []secret.Spec) {
+	if request != nil {
+		err := s.step("the guest did not take them", func(ctx context.Context) error {
+			return s.machine.Explain(s.machine.Guest.Prepare(ctx, *request))
+		})
+		if err != nil {
+			s.stop(fmt.Errorf("giving the guest its project, state volume and secrets: %w", err))
+			return
+		}
+	}
+	close(s.furnished)
+	for _, spec := range secrets {
+		go secret.Keep(s.ctx, spec, secretSink{s}, s.logf)
+	}
+}
+
+func (s *supervisor) awaitFurnished() error {
+	select {
+	case <-s.furnished:
+		return nil
+	case <-s.ctx.Done():
+		return wire.ErrClosed
+	}
 }
 
 // attach returns the device at which the guest sees the file.
