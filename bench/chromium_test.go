@@ -1,0 +1,106 @@
+package bench
+
+import (
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/metrics"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// chromiumVariant builds the Chromium template with one line of one of its
+// files replaced.
+func chromiumVariant(b *testing.B, name, file, old, replacement string) string {
+	dir := filepath.Join(b.TempDir(), name)
+	check(b, os.CopyFS(dir, os.DirFS("../templates/chromium")))
+	text, err := os.ReadFile(filepath.Join(dir, file))
+	if check(b, err); !strings.Contains(string(text), old) {
+		b.Fatalf("%s has no %q", file, old)
+	}
+	check(b, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(text), old, replacement, 1)), 0o644))
+	return build(b, name+":latest", dir, "--from", baseImage(b, "chromium"), "--no-base")
+}
+
+// chromiumRebuilt ran every step again, as a nightly job on an empty runner does.
+func chromiumRebuilt(b *testing.B) string {
+	return chromiumVariant(b, "chromium-rebuilt", "Dockerfile", "\nRUN ", "\nENV NIGHT=2\nRUN ")
+}
+
+// built is a template in benchHome.
+type built struct {
+	*snapshotfmt.Template
+	dir    string
+	bundle *snapshotfmt.Bundle
+	hot    snapshotfmt.HotSet
+	stats  snapshotfmt.Stats
+}
+
+func openBuilt(b *testing.B, ref string) *built {
+	store := storeAt(b, ref)
+	raw, err := store.ReadManifest(b.Context(), store.Ref().Tag)
+	check(b, err)
+	t := &built{dir: exported(b, ref)}
+	t.Template, err = snapshotfmt.Open(b.Context(), store, raw)
+	check(b, err)
+	t.bundle = snapshotfmt.BundleIn(t.dir, t.Config)
+	t.hot, err = t.Hot(b.Context())
+	check(b, err)
+	t.stats, err = t.Stats(b.Context())
+	check(b, err)
+	return t
+}
+
+func storeAt(b *testing.B, ref string) registry.Store {
+	dirs, err := home.Find(benchHome)
+	check(b, err)
+	parsed, err := registry.ParseRef(ref)
+	check(b, err)
+	store, err := registry.Open(b.Context(), parsed, registry.Options{LocalDir: dirs.Store()})
+	check(b, err)
+	return store
+}
+
+// tarZst returns an archive of the four files, made once.
+func (t *built) tarZst(b *testing.B) string {
+	path := t.dir + ".tar.zst"
+	if _, err := os.Stat(path); err != nil {
+		shell(b, `tar -C "$1" --sparse -c "${@:3}" | zstd -q -3 -T0 -o "$2"`, append([]string{t.dir, path}, snapshotfmt.FileNames()...)...)
+	}
+	return path
+}
+
+func sizeOf(b *testing.B, path string) int64 {
+	info, err := os.Stat(path)
+	check(b, err)
+	return info.Size()
+}
+
+// boundHeap adds the most that the heap held while do ran, garbage included.
+func boundHeap(b *testing.B, what string, limit int64, do func()) {
+	runtime.GC()
+	done, result := make(chan struct{}), make(chan int64, 1)
+	go func() {
+		sample, peak := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}, int64(0)
+		for {
+			metrics.Read(sample)
+			peak = max(peak, int64(sample[0].Value.Uint64()))
+			select {
+			case <-done:
+				result <- peak
+				return
+			case <-time.After(5 * time.Millisecond):
+			}
+		}
+	}()
+	do()
+	close(done)
+	peak := <-result
+	bound(b, what, units.FormatSize(peak), units.FormatSize(limit), peak <= limit)
+}
