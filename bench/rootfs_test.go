@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/klauspost/compress/gzip"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/testimage"
@@ -85,12 +87,10 @@ func BenchmarkImageToExt4TenTimes(b *testing.B) {
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range layers {
 		group.Go(func() error {
-			moved := fmt.Sprintf("%s/layer%d", dir, i)
-			err := inflate(file, func(r io.Reader) error { return writeMovedLayer(moved, r) })
-			if err == nil {
-				layers[i], err = image.ScanLayer(moved)
-			}
-			return err
+			return inflate(file, func(r io.Reader) (err error) {
+				layers[i], err = writeMovedLayer(fmt.Sprintf("%s/layer%d", dir, i), r)
+				return err
+			})
 		})
 	}
 	check(b, group.Wait())
@@ -105,25 +105,33 @@ func BenchmarkImageToExt4TenTimes(b *testing.B) {
 }
 
 // writeMovedLayer writes a layer with all of source in a directory named after file.
-func writeMovedLayer(file string, source io.Reader) error {
+func writeMovedLayer(file string, source io.Reader) (rootfs.Layer, error) {
 	f, err := os.Create(file)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer f.Close()
-	buffered := bufio.NewWriterSize(f, 1<<20)
+	sum := digest.Canonical.Digester()
+	buffered := bufio.NewWriterSize(io.MultiWriter(f, sum.Hash()), 1<<20)
 	packed, _ := gzip.NewWriterLevel(buffered, gzip.BestSpeed)
-	in, out, prefix := tar.NewReader(source), tar.NewWriter(packed), filepath.Base(file)
+	if err := errors.Join(moveEntries(tar.NewWriter(packed), tar.NewReader(source), filepath.Base(file)), packed.Close(), buffered.Flush()); err != nil {
+		return nil, err
+	}
+	size, err := f.Seek(0, io.SeekCurrent)
+	return image.FileLayer(file, ocispec.Descriptor{Digest: sum.Digest(), Size: size}, ""), err
+}
+
+func moveEntries(out *tar.Writer, in *tar.Reader, dir string) error {
 	for {
 		hdr, err := in.Next()
 		if errors.Is(err, io.EOF) {
-			return errors.Join(out.Close(), packed.Close(), buffered.Flush())
+			return out.Close()
 		} else if err != nil {
 			return err
 		}
-		hdr.Name, hdr.Format = path.Join(prefix, hdr.Name), tar.FormatPAX
+		hdr.Name, hdr.Format = path.Join(dir, hdr.Name), tar.FormatPAX
 		if hdr.Typeflag == tar.TypeLink {
-			hdr.Linkname = path.Join(prefix, hdr.Linkname)
+			hdr.Linkname = path.Join(dir, hdr.Linkname)
 		}
 		if err := out.WriteHeader(hdr); err != nil {
 			return err
