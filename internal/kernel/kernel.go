@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,7 +15,9 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/flock"
+	"github.com/sbxkit/sbxkit/internal/newfile"
 )
 
 // A cache entry is a directory with these in it.
@@ -96,10 +99,9 @@ func (l *loader) cached(ctx context.Context, identity string, fetch func(tmp str
 	work := filepath.Join(l.dir, "unpacking")
 	defer os.RemoveAll(work)
 	tmp, staged := filepath.Join(work, "source"), filepath.Join(work, "entry")
-	for _, err := range []error{os.RemoveAll(work), os.RemoveAll(entry), os.MkdirAll(tmp, 0o755), os.MkdirAll(filepath.Join(staged, modulesDir), 0o755)} {
-		if err != nil {
-			return nil, err
-		}
+	err = errors.Join(os.RemoveAll(work), os.RemoveAll(entry), os.MkdirAll(tmp, 0o755), os.MkdirAll(filepath.Join(staged, modulesDir), 0o755))
+	if err != nil {
+		return nil, err
 	}
 	found, err := fetch(tmp)
 	if err != nil {
@@ -118,19 +120,16 @@ func (l *loader) lock(ctx context.Context) (*os.File, error) {
 	if err := os.MkdirAll(l.dir, 0o755); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(l.dir)
-	if err != nil {
-		return nil, err
-	}
-	for unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) == unix.EWOULDBLOCK {
+	for {
+		if lock, err := flock.Open(l.dir, flock.TryExclusive); !errors.Is(err, flock.ErrHeld) {
+			return lock, err
+		}
 		select {
 		case <-ctx.Done():
-			dir.Close()
 			return nil, context.Cause(ctx)
 		case <-time.After(50 * time.Millisecond):
 		}
 	}
-	return dir, nil
 }
 
 func readEntry(dir string) (*Kernel, error) {
@@ -186,19 +185,9 @@ func (l *loader) unpack(p packed, dir string) error {
 		return err
 	}
 	for name, data := range files {
-		if err := writeDurably(filepath.Join(dir, name), data); err != nil {
+		if err := newfile.WriteBytes(filepath.Join(dir, name), data); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// writeDurably syncs, since an entry is trusted for ever once it has its name.
-func writeDurably(path string, data []byte) error {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(data)
-	return cmp.Or(err, f.Sync(), f.Close())
 }

@@ -190,8 +190,10 @@ func arguments(k *kernel.Kernel, memory int64) []string {
 	}
 	size := fmt.Sprintf("%dM", memory>>20)
 	return []string{
-		"-accel", "tcg", "-cpu", "EPYC,+svm,+npt",
-		"-smp", cmp.Or(os.Getenv("SBX_LAB_CPUS"), strconv.Itoa(min(runtime.NumCPU(), 4))),
+		"-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off",
+		// With more CPUs, QEMU 7.2 now and then runs stale code after the kernel has
+		// patched itself, as it does for each first VM, and the lab panics on an int3.
+		"-smp", cmp.Or(os.Getenv("SBX_LAB_CPUS"), "1"),
 		"-machine", "microvm,memory-backend=ram,acpi=on,rtc=on,pit=on,pic=on",
 		"-m", size, "-object", "memory-backend-memfd,id=ram,share=on,size=" + size,
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio",
