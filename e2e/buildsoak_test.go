@@ -1,0 +1,16 @@
+//go:build soak
+
+package e2e
+
+import (
+	"syscall"
+	"testing"
+)
+
+func TestSoakInterruptsAtEveryStage(t *testing.T) {
+	var interruptions []interruption
+	for _, stage := range []string{"inputs", "rootfs", "boot", "start", "ready", "warmup", "snapshot", "rehearsal", "pack", "store", "push"} {
+		interruptions = append(interruptions, interruption{syscall.SIGTERM, "==> " + stage}, interruption{syscall.SIGKILL, "==> " + stage})
+	}
+	interruptBuilds(t, interruptions)
+}
