@@ -3,6 +3,7 @@ package guest
 import (
 	"archive/tar"
 	"fmt"
+	"hash/maphash"
 	"path"
 	"strings"
 	"time"
@@ -28,7 +29,7 @@ var tarTypes = [...]struct {
 
 // checkEntry makes sure that an entry names nothing outside its tree.
 func checkEntry(e *wire.Entry) error {
-	if !isInside(e.Path) || e.HardLink && !isInside(e.Link) || len(e.Link) > maxPath ||
+	if !isInside(e.Path) || len(e.Link) > maxPath ||
 		e.Size < 0 || e.Size > maxBytes || e.Change > wire.Deleted {
 		return fmt.Errorf("%w: a bad entry for %q", wire.ErrProtocol, wire.Printable(e.Path))
 	}
@@ -40,14 +41,23 @@ func isInside(name string) bool {
 		name != ".." && !strings.HasPrefix(name, "../") && !strings.Contains(name, "\x00")
 }
 
-// walkOrder holds the entries to a sorted walk, parents first. Then no entry lies
-// behind a symlink or replaces an earlier one, so the tar is safe in any unpacker.
+// walkOrder holds the entries to a sorted walk, parents first, with hard links
+// only to earlier entries. Then none lies behind a symlink or replaces another,
+// so the tar is safe in any unpacker.
 type walkOrder struct {
 	dirs []string // those that lead to the last entry
 	last string
+	// linkable holds a keyed hash of each name, which is 8 bytes however long that is.
+	linkable map[uint64]struct{}
+	seed     maphash.Seed
+}
+
+func newWalkOrder() *walkOrder {
+	return &walkOrder{linkable: map[uint64]struct{}{}, seed: maphash.MakeSeed()}
 }
 
 func (w *walkOrder) check(e *wire.Entry) error {
+	isDir := e.Mode&unix.S_IFMT == unix.S_IFDIR && !e.HardLink && e.Change != wire.Deleted
 	parent := path.Dir(e.Path)
 	for len(w.dirs) > 0 && w.dirs[len(w.dirs)-1] != parent {
 		w.dirs = w.dirs[:len(w.dirs)-1]
@@ -57,12 +67,16 @@ func (w *walkOrder) check(e *wire.Entry) error {
 	if e.Path == "." {
 		key = "\x00"
 	}
-	if len(w.dirs) == 0 && parent != "." || key <= w.last {
-		return fmt.Errorf("%w: %q is out of order", wire.ErrProtocol, wire.Printable(e.Path))
+	_, linked := w.linkable[maphash.String(w.seed, e.Link)]
+	if len(w.dirs) == 0 && parent != "." || key <= w.last || e.Path == "." && !isDir || e.HardLink && !linked {
+		return fmt.Errorf("%w: %q is out of place", wire.ErrProtocol, wire.Printable(e.Path))
 	}
 	w.last = key
-	if e.Mode&unix.S_IFMT == unix.S_IFDIR && !e.HardLink && e.Change != wire.Deleted {
+	switch {
+	case isDir:
 		w.dirs = append(w.dirs, e.Path)
+	case e.Change != wire.Deleted:
+		w.linkable[maphash.String(w.seed, e.Path)] = struct{}{}
 	}
 	return nil
 }

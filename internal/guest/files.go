@@ -16,7 +16,7 @@ import (
 
 const (
 	// maxEntries and maxBytes bound one export.
-	maxEntries = 10_000_000
+	maxEntries = 4_000_000
 	maxBytes   = 1 << 40
 	// maxChanges and maxChangeBytes bound a list that is held in memory.
 	maxChanges     = 1_000_000
@@ -114,7 +114,7 @@ func (c *Client) exportTar(ctx context.Context, request wire.Export, w io.Writer
 func (c *Client) export(ctx context.Context, request wire.Export, each func(*wire.Entry, *wire.Messages) error) error {
 	return c.converse(ctx, wire.OpExport, &request, func(m *wire.Messages) error {
 		var total int64
-		var order walkOrder
+		order := newWalkOrder()
 		for range maxEntries {
 			kind, payload, err := m.Receive()
 			if err != nil || kind == wire.KindDone {

@@ -28,7 +28,11 @@ func (a *agent) export(c *call) (wire.Record, error) {
 	case wire.ScopeContent:
 		return nil, x.content(e.Path)
 	case wire.ScopeTree:
-		return nil, x.walk(e.Path, filepath.Base(e.Path), "")
+		name := filepath.Base(e.Path)
+		if name == ".." || name == "/" {
+			name = "."
+		}
+		return nil, x.walk(e.Path, name, "")
 	case wire.ScopeRoot:
 		tree, err := unix.OpenTree(unix.AT_FDCWD, "/", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 		if err != nil {
@@ -78,7 +82,7 @@ func (x *exporter) content(path string) error {
 }
 
 // walk sends path as name. lower is the same place in the layer below, or empty.
-func (x *exporter) walk(path, name, lower string) error {
+func (x *exporter) walk(path, name, lower string) (err error) {
 	var st, below unix.Stat_t
 	if err := unix.Lstat(path, &st); err != nil {
 		return &fs.PathError{Op: "reading", Path: path, Err: err}
@@ -104,9 +108,12 @@ func (x *exporter) walk(path, name, lower string) error {
 			entry.Link, entry.HardLink = first, true
 			return x.send(&entry)
 		}
-		x.links[inode] = name
+		defer func() {
+			if err == nil {
+				x.links[inode] = name
+			}
+		}()
 	}
-	var err error
 	switch kind {
 	case unix.S_IFREG:
 		entry.Size = st.Size
