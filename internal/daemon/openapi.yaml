@@ -302,6 +302,7 @@ components:
         id: {type: string, description: Also the guest's hostname.}
         template: {type: string}
         digest: {type: string}
+        cachedTag: {type: boolean, description: The tag was used as cached; the store may have moved it.}
         state: {type: string, enum: [starting, warm, running, failed]}
         reason: {type: string, description: Why it failed.}
         vmm: {type: string}

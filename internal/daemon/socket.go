@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/unixsock"
 )
 
@@ -30,9 +31,9 @@ func listenForOwner(path string) (*ownerSocket, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	if err := flock.Lock(lock, flock.TryExclusive); err != nil {
 		lock.Close()
-		return nil, fmt.Errorf("another daemon is serving %s: stop it, or set SBX_HOME to another directory (%w)", path, err)
+		return nil, fmt.Errorf("%s is %w: stop the other daemon, or set SBX_HOME to another directory", path, err)
 	}
 	s := &ownerSocket{path: path, lock: lock}
 	// With the lock held, a socket that is there is a dead daemon's.
