@@ -227,3 +227,25 @@ func TestBenchReportsEachPhase(t *testing.T) {
 	assertEqual(t, "phases", strings.Join(names, " "), "process template disk launch load agent ready checked")
 	assertEqual(t, "conditions", fmt.Sprint(r.VMM, r.Starts, r.PageCache), fmt.Sprint(vmmName(), 2, "evicted"))
 }
+
+// It is not parallel, since it counts this process's reads.
+func TestStartReadsNoLargeFile(t *testing.T) {
+	n, ref := newNode(t), busybox.ref(t)
+	n.ok("sbxpull", "pull", ref)
+	bytesRead := func(pid int) (count int) {
+		if _, err := fmt.Sscanf(readFile(t, fmt.Sprintf("/proc/%d/io", pid)), "rchar: %d", &count); err != nil {
+			t.Fatal(err)
+		}
+		return count
+	}
+	before := bytesRead(os.Getpid())
+	sandbox, err := n.host().Start(t.Context(), ref, host.StartOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	// The rootfs is over 1 MiB, and the memory far more.
+	if read := bytesRead(os.Getpid()) - before + bytesRead(sandbox.Info().PID); read > 1<<20 {
+		t.Errorf("a start from the cache read %d bytes", read)
+	}
+	assertEqual(t, "labelled as from the cache", sandbox.Info().CachedTag, true)
+}
