@@ -85,20 +85,19 @@ func (t *transfer) bring(ctx context.Context, desc ocispec.Descriptor) error {
 			return nil
 		}
 	}
-	var absences []error
+	absence := fmt.Errorf("blob %s: %w in %s; if it was inherited from a build that has been pruned since, build again",
+		desc.Digest, ErrNotFound, t.places())
 	for _, source := range t.from {
 		err := t.bringFrom(ctx, source, desc)
-		if _, fromSource := errors.AsType[*sourceError](err); !fromSource || !errors.Is(err, ErrNotFound) {
+		cause, fromSource := errors.AsType[*sourceError](err)
+		if !fromSource || !errors.Is(err, ErrNotFound) {
 			return err
 		}
-		absences = append(absences, err)
+		if source.holder(ctx, desc.Digest) != source { // it has said where it borrowed the blob
+			absence = cause.err
+		}
 	}
-	if len(absences) == 1 {
-		source, _ := errors.AsType[*sourceError](absences[0])
-		return source.err
-	}
-	return fmt.Errorf("blob %s: %w in %s; if it was inherited from a build that has been pruned since, build again",
-		desc.Digest, ErrNotFound, t.places())
+	return absence
 }
 
 func (t *transfer) places() string {

@@ -109,7 +109,15 @@ func forwarder(t testing.TB, upstream string) http.Handler {
 	return &httputil.ReverseProxy{
 		Rewrite:   func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host = target.Scheme, target.Host },
 		Transport: transport,
-		ErrorLog:  log.New(io.Discard, "", 0),
+		ModifyResponse: func(resp *http.Response) error {
+			if resp.StatusCode == http.StatusRequestedRangeNotSatisfiable { // docker-registry gives it the blob's length
+				resp.Body.Close()
+				resp.Body = http.NoBody
+				resp.Header.Del("Content-Length")
+			}
+			return nil
+		},
+		ErrorLog: log.New(io.Discard, "", 0),
 	}
 }
 

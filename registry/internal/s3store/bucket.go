@@ -91,9 +91,7 @@ func (b *bucket) do(ctx context.Context, req *request) (*http.Response, error) {
 		}
 		region := *b.region.Load()
 		req.URL = b.url(req, region)
-		resp, err := b.client.Do(ctx, req.Request, func(r *http.Request) {
-			r.Header = signer.SignV4(*r, keys.AccessKeyID, keys.SecretAccessKey, keys.SessionToken, region).Header
-		})
+		resp, err := b.client.Do(ctx, req.Request, func(r *http.Request) { sign(r, keys, region) })
 		if err != nil || httpx.Succeeded(resp) {
 			return resp, err
 		}
@@ -109,6 +107,16 @@ func (b *bucket) do(ctx context.Context, req *request) (*http.Response, error) {
 		default:
 			return nil, err
 		}
+	}
+}
+
+// sign leaves the range out, since a caching proxy may widen or drop it.
+func sign(r *http.Request, keys *keys, region string) {
+	span := r.Header.Get("Range")
+	r.Header.Del("Range")
+	r.Header = signer.SignV4(*r, keys.AccessKeyID, keys.SecretAccessKey, keys.SessionToken, region).Header
+	if span != "" {
+		r.Header.Set("Range", span)
 	}
 }
 

@@ -1,0 +1,130 @@
+package sign
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func statement(key *PrivateKey, predicate string, d digest.Digest) Signature {
+	s := Signature{PayloadType: statementType, Payload: fmt.Appendf(nil, `{"predicateType":%q,"subject":[{"digest":{"sha256":%q}}]}`, predicate, d.Encoded())}
+	s.Value = must(key.sign(s.message()))
+	return s
+}
+
+func TestVerify(t *testing.T) {
+	key, stranger := must(GenerateKey()), must(GenerateKey())
+	web, other := snapshottest.New(t, snapshottest.Options{Name: "web", Pages: 8}), snapshottest.New(t, snapshottest.Options{Pages: 8})
+	index := fmt.Appendf(nil, `{"manifests":[{"digest":%q}]}`, web.Digest)
+	otherIndex := fmt.Appendf(nil, `{"manifests":[{"digest":%q}]}`, other.Digest)
+	forged := must(key.Sign("db", web.Digest))
+	forged.Payload = must(key.Sign("web", web.Digest)).Payload
+
+	for name, c := range map[string]struct {
+		signature       Signature
+		index, manifest []byte
+		trusted         bool
+	}{
+		"in a registry":             {signature: must(key.Sign("host.example:5000/team/web", web.Digest)), trusted: true},
+		"with a tag":                {signature: must(key.Sign("host.example/web:v1", web.Digest)), trusted: true},
+		"by a stranger":             {signature: must(stranger.Sign("web", web.Digest))},
+		"under another name":        {signature: must(key.Sign("web/db", web.Digest)), manifest: web.Manifest},
+		"under no name":             {signature: must(key.Sign("", web.Digest)), manifest: web.Manifest},
+		"of another template":       {signature: must(key.Sign("web", other.Digest))},
+		"with another payload":      {signature: forged},
+		"of its index":              {signature: must(key.Sign("web", digest.FromBytes(index))), index: index, trusted: true},
+		"of another index":          {signature: must(key.Sign("web", digest.FromBytes(otherIndex))), index: otherIndex},
+		"with the index swapped":    {signature: must(key.Sign("web", digest.FromBytes(otherIndex))), index: index},
+		"in a bundle":               {signature: statement(key, signedPredicate, web.Digest), manifest: web.Manifest, trusted: true},
+		"with the manifest swapped": {signature: statement(key, signedPredicate, web.Digest), manifest: append([]byte(" "), web.Manifest...)},
+		"that is only a report":     {signature: statement(key, "https://spdx.dev/Document", web.Digest), manifest: web.Manifest},
+	} {
+		e := NewEvidence(Signature{Payload: []byte("junk")}, c.signature)
+		e.Index, e.Manifest = c.index, c.manifest
+		if err := (Keys{key.Public()}).Verify(e, "web", web.Digest); (err == nil) != c.trusted || err != nil && !errors.Is(err, ErrUntrusted) {
+			t.Errorf("a signature %s: %v", name, err)
+		}
+	}
+	if (Keys{key.Public()}).Verify(nil, "web", web.Digest) == nil || Keys(nil).Verify(NewEvidence(must(key.Sign("web", web.Digest))), "web", web.Digest) == nil {
+		t.Error("no evidence, or no key, was enough")
+	}
+}
+
+func TestKeyFiles(t *testing.T) {
+	d := digest.FromString("template")
+	_, edKey, _ := ed25519.GenerateKey(rand.Reader)
+	var public string
+	var signatures []Signature
+	for _, raw := range []any{must(GenerateKey()).signer, edKey, must(rsa.GenerateKey(rand.Reader, 2048))} {
+		t.Setenv("KEY", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(raw))})))
+		key := must(LoadPrivateKey("env://KEY", nil))
+		public, signatures = public+string(must(key.Public().Encode())), append(signatures, must(key.Sign("web", d)))
+	}
+	keys := must(ParseKeys([]byte("\ufeff  " + strings.ReplaceAll(public, "\n", "\r\n  "))))
+	for i, s := range signatures {
+		if err := keys.Verify(NewEvidence(s), "web", d); err != nil {
+			t.Errorf("key %d: %v", i, err)
+		}
+	}
+	for phrase, err := range map[string]error{
+		"only the .pub file": second(LoadKeys("env://KEY")),
+		"with the .key file": second(ParsePrivateKey([]byte(public), nil)),
+		"no PEM public key":  second(ParseKeys(nil)),
+		"$UNSET is not set":  second(LoadKeys("env://UNSET")),
+		"not the key itself": second(LoadPrivateKey(public, nil)),
+		"too large":          second(LoadKeys("/dev/zero")),
+	} {
+		if err == nil || !strings.Contains(err.Error(), phrase) {
+			t.Errorf("got %v, want %q", err, phrase)
+		}
+	}
+}
+
+func second[T any](_ T, err error) error { return err }
+
+func TestWrongPassword(t *testing.T) {
+	t.Setenv("SBX_KEY_PASSWORD", "wrong")
+	if _, err := ParsePrivateKey(must(must(GenerateKey()).Encode([]byte("right"))), nil); !errors.Is(err, ErrPassword) {
+		t.Errorf("got %v", err)
+	}
+}
+
+// No change to the evidence for one template makes it hold for another.
+func FuzzEvidence(f *testing.F) {
+	key, signed, other := must(GenerateKey()), digest.FromString("signed"), digest.FromString("other")
+	f.Add(must(json.Marshal(NewEvidence(must(key.Sign("web", signed)), statement(key, signedPredicate, signed)))))
+	f.Add([]byte(`{"dsseEnvelope":{"payload":"e30=","payloadType":"a","signatures":[{"sig":"AA=="}]}}`))
+	f.Add(must(key.Public().Encode()))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		e := NewEvidence()
+		_ = json.Unmarshal(data, e) // whatever it fills in will do
+		if s, err := ParseBundle(data); err == nil {
+			e.Signatures = append(e.Signatures, s)
+		}
+		keys := Keys{key.Public()}
+		if keys.Verify(e, "web", other) == nil || keys.Verify(e, "db", signed) == nil {
+			t.Fatal("it was trusted")
+		}
+		if parsed, err := ParseKeys(data); err == nil && len(parsed) == 0 {
+			t.Fatal("no keys, and no error: that would turn verification off")
+		}
+	})
+}
