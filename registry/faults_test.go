@@ -116,11 +116,19 @@ func copyRereadsAlteredBlobs(t *testing.T, p *place) {
 	wantTag(t, dst, "v", b.Digest)
 }
 
+// killStride is 1 in soak runs. Otherwise only the cheap in-process server gets
+// a kill at each write, and the real ones at some.
+var killStride = 6
+
 // killedAtEveryWrite cuts a job off from its store after its first write, then
 // in a fresh store after its second, and so on. Only writes change a store, so
 // that covers a kill at any request.
 func killedAtEveryWrite(t *testing.T, site storetest.Site, prepare func(registry.Store), job func(registry.Store) error, check func(registry.Store)) {
-	for allowed := 1; ; allowed++ {
+	stride := killStride
+	if site.Fake {
+		stride = 1
+	}
+	for allowed := 1; ; allowed += stride {
 		p := site.NewPlace(t)
 		p.Options.Attempts, p.Options.Logf = 1, nil
 		direct := p.Direct(t, "test")

@@ -53,7 +53,10 @@ func TestSkopeoCopiesTemplates(t *testing.T) {
 		must(skopeo("--insecure-policy", "copy", "--all", "--dest-tls-verify=false", "oci:start:"+tag, remote))(t)
 		must(skopeo("--insecure-policy", "copy", "--all", "--src-tls-verify=false", remote, "oci:end:"+tag))(t)
 		for _, reference := range []string{server.Ref("test"), "file://" + dir + "/end"} {
-			wantTag(t, storetest.Open(t, reference, registry.Options{}), tag, storetest.RequireWhole(t, start)[tag])
+			copied := storetest.Open(t, reference, registry.Options{})
+			storetest.RequireWhole(t, copied)
+			// skopeo may rewrite an index, but never a template.
+			wantEqual(t, "variants in "+reference, variantDigests(t, copied, tag), variantDigests(t, start, tag))
 		}
 	}
 	end := storetest.Open(t, "file://"+dir+"/end", registry.Options{})

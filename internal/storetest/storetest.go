@@ -29,6 +29,8 @@ const (
 type Site struct {
 	Kind string
 	URL  string
+	// Fake says that gofakes3 stands in for MinIO.
+	Fake bool
 }
 
 // NewSite starts the server for a kind of store.
@@ -37,9 +39,10 @@ func NewSite(t testing.TB, kind string, options ...testserver.RegistryOptions) S
 	t.Setenv("DOCKER_CONFIG", t.TempDir())
 	switch kind {
 	case S3:
-		return Site{kind, testserver.S3(t).URL}
+		server := testserver.S3(t)
+		return Site{Kind: kind, URL: server.URL, Fake: server.Fake}
 	case OCI:
-		return Site{kind, testserver.Registry(t, options...).URL}
+		return Site{Kind: kind, URL: testserver.Registry(t, options...).URL}
 	}
 	return Site{Kind: Dir}
 }

@@ -1,0 +1,20 @@
+//go:build soak
+
+package campaign
+
+import "testing"
+
+func TestSoakFaults(t *testing.T) {
+	tally := run(t, 80, 25)
+	if t.Failed() || tally.schedules < 2000 { // some worlds were picked by -run
+		return
+	}
+	for _, job := range jobKinds {
+		for _, trouble := range []string{network, killed, fullDisk} {
+			// gc needs neither the network nor free space.
+			if tally.stopped[job+" "+trouble] == 0 && (job != gc || trouble == killed) && (trouble != fullDisk || tally.disks > 0) {
+				t.Errorf("no %s was ever stopped by %s", job, trouble)
+			}
+		}
+	}
+}
