@@ -28,7 +28,7 @@ type collector struct {
 
 // run deletes the builds that nothing needs, but for those that retain returns.
 func (c *collector) run(ctx context.Context, retain func(all []tagged) digestSet) (*PruneResult, error) {
-	leased, _, err := c.repo.leased(ctx, kindPush)
+	leased, _, err := c.repo.leased(ctx, backend.PushLease)
 	if err != nil {
 		return nil, err
 	}

@@ -25,8 +25,6 @@ import (
 
 const (
 	leaseVersion = 1
-	kindPush     = "push-"
-	kindPrune    = "prune-"
 	// pushLeaseTTL is also how long the uploads of a killed push are sure to
 	// wait for its retry.
 	pushLeaseTTL = 15 * time.Minute
@@ -106,7 +104,7 @@ func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
 		return err
 	}
 	for waits := 1; ; waits++ {
-		doomed, _, err := l.repo.leased(ctx, kindPrune)
+		doomed, _, err := l.repo.leased(ctx, backend.PruneLease)
 		if err != nil || !slices.ContainsFunc(digests, func(d digest.Digest) bool { return doomed[d] }) {
 			return err
 		}

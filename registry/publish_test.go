@@ -175,7 +175,7 @@ func TestLocalStoreStaysBounded(t *testing.T) {
 		wantTag(t, store, "dev", tpl.Digest)
 		sizes = append(sizes, diskUsage(t, dir))
 	}
-	if sizes[11] > sizes[0]*7/2 {
+	if sizes[11] > sizes[2]*11/10 {
 		t.Errorf("the store grew with each rebuild: %v", sizes)
 	}
 	must(registry.Remove(t.Context(), store, "dev"))(t)

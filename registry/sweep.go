@@ -110,7 +110,7 @@ func (c *collector) deleteGarbage(ctx context.Context, store backend.Sweepable, 
 	}
 	// Pushes may go ahead once the notice lapses, so no deletion may outlast it.
 	stall := c.repo.opts.StallTimeout
-	notice := c.repo.newLease(ctx, kindPrune, 3*stall)
+	notice := c.repo.newLease(ctx, backend.PruneLease, 3*stall)
 	defer notice.release(ctx)
 	underNotice := func(step string, remove func() error) error {
 		return c.repo.retry(ctx, step, func() error {
@@ -145,7 +145,7 @@ func (c *collector) deleteGarbage(ctx context.Context, store backend.Sweepable, 
 // lastLook returns what is in use now, and the dropped signatures that still
 // are not. A push writes its tag before it ends its lease, so leases come first.
 func (c *collector) lastLook(ctx context.Context) (live digestSet, orphans []tagged, err error) {
-	if live, _, err = c.repo.leased(ctx, kindPush); err != nil {
+	if live, _, err = c.repo.leased(ctx, backend.PushLease); err != nil {
 		return nil, nil, err
 	}
 	all, err := c.repo.soundCatalog(ctx, nil)

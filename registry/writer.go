@@ -34,7 +34,7 @@ func newWriter(dst Store) *writer {
 }
 
 func (w *writer) leased(ctx context.Context, work func() error) error {
-	w.lease = w.dst.newLease(ctx, kindPush, pushLeaseTTL)
+	w.lease = w.dst.newLease(ctx, backend.PushLease, pushLeaseTTL)
 	defer w.lease.release(ctx)
 	return work()
 }

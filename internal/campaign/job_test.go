@@ -27,6 +27,8 @@ const (
 
 var jobKinds = []string{push, mirror, prune, pull, gc}
 
+func freesSpace(kind string) bool { return kind == prune || kind == gc }
+
 // job is one command, which can be handed to a process of its own.
 type job struct {
 	Kind string

@@ -11,8 +11,8 @@ func TestSoakFaults(t *testing.T) {
 	}
 	for _, job := range jobKinds {
 		for _, trouble := range []string{network, killed, fullDisk} {
-			// gc needs neither the network nor free space.
-			if tally.stopped[job+" "+trouble] == 0 && (job != gc || trouble == killed) && (trouble != fullDisk || tally.disks > 0) {
+			harmless := job == gc && trouble == network || trouble == fullDisk && (freesSpace(job) || tally.disks == 0)
+			if tally.stopped[job+" "+trouble] == 0 && !harmless {
 				t.Errorf("no %s was ever stopped by %s", job, trouble)
 			}
 		}

@@ -95,6 +95,9 @@ func (w *world) runSchedule() {
 			t.stopped[j.Kind+" "+trouble]++
 		}
 	})
+	if err != nil && trouble == fullDisk && freesSpace(j.Kind) {
+		w.t.Fatal("a job that frees space must work on a full disk")
+	}
 	w.check(j, w.templates[n].Digest, err == nil)
 	if err != nil {
 		storetest.Check(w.t, j.run(w.t.Context()))

@@ -75,6 +75,12 @@ type Blob struct {
 	Age    time.Duration
 }
 
+// A lease's id starts with its kind.
+const (
+	PushLease  = "push-"
+	PruneLease = "prune-"
+)
+
 // Lease is a small record that its writer renews while it is at work.
 type Lease struct {
 	ID   string

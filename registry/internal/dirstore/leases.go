@@ -18,19 +18,31 @@ func (s *Store) leaseDir() string { return filepath.Join(s.dir, "leases") }
 
 // PutLease implements backend.Sweepable.
 func (s *Store) PutLease(ctx context.Context, id string, data []byte) error {
-	return s.locked(ctx, func() error {
+	write := func() error {
 		f, err := s.writeLocked(filepath.Join(s.leaseDir(), id), bytes.NewReader(data))
 		if err == nil {
 			s.hold(id, f)
 		}
 		return err
+	}
+	return s.locked(ctx, func() error {
+		if strings.HasPrefix(id, backend.PruneLease) {
+			return s.usingReserve(write)
+		}
+		return write()
 	})
 }
 
 // DeleteLease implements backend.Sweepable.
 func (s *Store) DeleteLease(_ context.Context, id string) error {
-	defer s.hold(id, nil)
-	return remove(filepath.Join(s.leaseDir(), id))
+	err := remove(filepath.Join(s.leaseDir(), id))
+	s.hold(id, nil)
+	if strings.HasPrefix(id, backend.PruneLease) {
+		if index, err := s.readIndex(); err == nil && len(index.Manifests) > 0 {
+			s.keepReserve()
+		}
+	}
+	return err
 }
 
 // Leases implements backend.Sweepable.

@@ -59,9 +59,11 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 
 // DeleteTag implements backend.Backend.
 func (s *Store) DeleteTag(ctx context.Context, tag string) error {
-	return s.updateIndex(ctx, func(index *ocispec.Index) error {
-		index.Manifests = without(index, tag)
-		return nil
+	return s.usingReserve(func() error {
+		return s.updateIndex(ctx, func(index *ocispec.Index) error {
+			index.Manifests = without(index, tag)
+			return nil
+		})
 	})
 }
 
@@ -107,7 +109,14 @@ func (s *Store) updateIndex(ctx context.Context, change func(*ocispec.Index) err
 				return err
 			}
 		}
-		return s.write(s.indexPath(), bytes.NewReader(data))
+		if err := s.write(s.indexPath(), bytes.NewReader(data)); err != nil {
+			return err
+		}
+		if len(index.Manifests) == 0 {
+			return remove(s.reservePath())
+		}
+		s.keepReserve()
+		return nil
 	})
 }
 
