@@ -2,7 +2,6 @@ package supervisor
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -72,6 +71,9 @@ func (s *supervisor) serve(conn wire.Conn) {
 	s.orders.RLock()
 	defer s.orders.RUnlock()
 	result, err := s.obey(o)
+	if errors.Is(err, wire.ErrClosed) {
+		return // the client finds the reason in the sandbox's record
+	}
 	if err != nil {
 		err = errors.New(s.mask(err.Error()))
 	}
@@ -105,12 +107,19 @@ func (s *supervisor) claimWarm(o Options) (Info, error) {
 	s.claiming.Lock()
 	defer s.claiming.Unlock()
 	if s.ctx.Err() != nil {
-		return Info{}, context.Cause(s.ctx)
+		return Info{}, wire.ErrClosed
 	}
 	if s.info().State != Warm {
 		return Info{}, errors.New("the sandbox is not waiting in a pool")
 	}
-	if err := s.claim(o, s.gather(o), &stopwatch{Last: time.Now()}); err != nil {
+	watch := &stopwatch{Last: time.Now()}
+	// The agent is asked first: a guest that died in the pool is no fault of this
+	// claim, which can go to another sandbox as long as it has taken nothing.
+	if err := s.renew(); err != nil {
+		s.stop(err)
+		return Info{}, wire.ErrClosed
+	}
+	if err := s.claim(o, s.gather(o), watch); err != nil {
 		s.stop(errAsked) // it may hold part of this user's files
 		return Info{}, err
 	}

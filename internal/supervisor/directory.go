@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/home"
@@ -46,6 +48,10 @@ func (r *record) write(path string) error {
 	}
 	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
 		return err
+	}
+	// ext4 would flush a file that is renamed over another, and the wait is not bounded.
+	if unix.Renameat2(unix.AT_FDCWD, path+".new", unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		return os.Remove(path + ".new")
 	}
 	return os.Rename(path+".new", path)
 }

@@ -36,6 +36,9 @@ func (s *supervisor) restore(watch *stopwatch) error {
 		return err
 	}
 	watch.lap("load")
+	if err := s.renew(); err != nil {
+		return err
+	}
 	if s.spec.Warm {
 		return s.warm(watch)
 	}
@@ -63,9 +66,6 @@ func (s *supervisor) renew() error {
 // warm runs once what a claim and its first command will run, so that those
 // pages are mapped by then.
 func (s *supervisor) warm(watch *stopwatch) error {
-	if err := s.renew(); err != nil {
-		return err
-	}
 	_ = s.step("", func(ctx context.Context) error { // the image need not have the program
 		_, err := s.machine.Guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}})
 		return err
@@ -78,11 +78,8 @@ func (s *supervisor) warm(watch *stopwatch) error {
 	return err
 }
 
-// claim makes the running guest ready for one user.
+// claim makes a guest that has just been renewed ready for one user.
 func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) error {
-	if err := s.renew(); err != nil {
-		return err
-	}
 	watch.lap("agent")
 	request, err := s.attachAll(o, supplies)
 	if err != nil {
