@@ -32,19 +32,19 @@ func TestAFailureNamesItsStageCauseAndOutput(t *testing.T) {
 			code:  cli.ExitFailure, stage: "start", cause: "template.yaml:5): exit status 7", output: "no display",
 		},
 		"never ready": {
-			lines: "start: echo on another port; sleep 1h\nready: {tcp: 81, timeout: 3s}",
-			code:  cli.ExitFailure, stage: "ready", cause: "timed out after 3s; the last try: port 81", output: "on another port",
+			lines: "start: echo on another port; sleep 1h\nready: {tcp: 81, timeout: 5s}",
+			code:  cli.ExitFailure, stage: "ready", cause: "timed out after 5s; the last try: port 81", output: "on another port",
 		},
 		"warmup hangs": {
-			lines: "warmup: {run: echo waiting; sleep 1h, timeout: 3s}",
-			code:  cli.ExitFailure, stage: "warmup", cause: "timed out after 3s", output: "waiting",
+			lines: "warmup: {run: echo waiting; sleep 1h, timeout: 5s}",
+			code:  cli.ExitFailure, stage: "warmup", cause: "timed out after 5s", output: "waiting",
 		},
 		"out of disk": {
 			lines: "warmup: dd if=/dev/zero of=big bs=1M",
 			code:  cli.ExitFailure, stage: "warmup", cause: "raise the recipe's disk, now 32 MiB", output: "No space left",
 		},
 		"out of memory": {
-			lines: "warmup: [dd, if=/dev/zero, of=/dev/null, bs=150M, count=1, obs=100M, conv=swab]",
+			lines: "warmup: fallocate -l 90M /dev/shm/ballast; dd if=/dev/zero of=/dev/null bs=100M count=1",
 			code:  cli.ExitFailure, stage: "warmup", cause: "raise the recipe's memory, now 192 MiB",
 		},
 		"the guest stops": {
