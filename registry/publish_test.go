@@ -103,6 +103,7 @@ func localTemplatesBorrowInheritedPacks(t *testing.T, p *place) {
 		t.Fatalf("the local store downloaded %d bytes and borrowed %d", result.Uploaded, result.Borrowed)
 	}
 	wantTag(t, local, "dev", builds[1].Digest)
+	must(local.StatBlob(t.Context(), inherited))(t)
 	must(registry.Publish(t.Context(), local, "again", builds[1].Manifest, registry.PublishOptions{}))(t)
 
 	elsewhere := storetest.Open(t, "file://"+t.TempDir()+"/test", registry.Options{})

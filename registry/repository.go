@@ -57,10 +57,17 @@ func (r *repository) ReadBlob(ctx context.Context, d digest.Digest, offset, leng
 	return reader, nil
 }
 
-func (r *repository) StatBlob(ctx context.Context, d digest.Digest) (size int64, err error) {
+func (r *repository) StatBlob(ctx context.Context, d digest.Digest) (int64, error) {
 	if err := backend.CheckDigest(d); err != nil {
 		return 0, err
 	}
+	holder := r.holder(ctx, d)
+	size, err := holder.stat(ctx, d)
+	return size, r.explainLender(holder, err)
+}
+
+// stat is StatBlob for what r holds itself.
+func (r *repository) stat(ctx context.Context, d digest.Digest) (size int64, err error) {
 	err = r.retry(ctx, "looking for blob "+string(d), func() error {
 		size, err = r.backend.StatBlob(ctx, d)
 		return err
@@ -70,7 +77,7 @@ func (r *repository) StatBlob(ctx context.Context, d digest.Digest) (size int64,
 
 // has reports whether the blob is there, at its full size.
 func (r *repository) has(ctx context.Context, desc ocispec.Descriptor) (bool, error) {
-	size, err := r.StatBlob(ctx, desc.Digest)
+	size, err := r.stat(ctx, desc.Digest)
 	if errors.Is(err, ErrNotFound) {
 		return false, nil
 	}
