@@ -3,11 +3,8 @@ package bench
 import (
 	"os"
 	"path/filepath"
-	"runtime"
-	"runtime/metrics"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/units"
@@ -84,23 +81,6 @@ func sizeOf(b *testing.B, path string) int64 {
 
 // boundHeap adds the most that the heap held while do ran, garbage included.
 func boundHeap(b *testing.B, what string, limit int64, do func()) {
-	runtime.GC()
-	done, result := make(chan struct{}), make(chan int64, 1)
-	go func() {
-		sample, peak := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}, int64(0)
-		for {
-			metrics.Read(sample)
-			peak = max(peak, int64(sample[0].Value.Uint64()))
-			select {
-			case <-done:
-				result <- peak
-				return
-			case <-time.After(5 * time.Millisecond):
-			}
-		}
-	}()
-	do()
-	close(done)
-	peak := <-result
+	peak := peakHeap(do)
 	bound(b, what, units.FormatSize(peak), units.FormatSize(limit), peak <= limit)
 }

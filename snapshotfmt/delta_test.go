@@ -72,7 +72,7 @@ func TestSixtyNightsStaySmallAndQuickToStart(t *testing.T) {
 				hot[i] = snapshotfmt.Extent{File: snapshotfmt.FileMemory, Page: rng.Int64N(pages), Count: 1}
 			}
 		}
-		opts := snapshotfmt.PackOptions{Hot: hot, Base: base}.WithPackSize(256 << 10)
+		opts := snapshotfmt.PackOptions{Hot: hot, Base: base}.Shrunk(256<<10, 16)
 		packed := must(snapshotfmt.Pack(ctx, bundle, store, opts))
 		tpl := must(snapshotfmt.Open(ctx, store, packed.Manifest))
 		base, uploaded = must(tpl.LoadBase(ctx)), uploaded+packed.Stats.New
@@ -93,12 +93,12 @@ func TestSixtyNightsStaySmallAndQuickToStart(t *testing.T) {
 
 func TestPacksGrowToKeepTheManifestWithinItsLayers(t *testing.T) {
 	bundle := snapshottest.NewBundle(t, snapshottest.Options{Pages: 4})
-	data := make([]byte, 200*64*pageSize) // 200 frames of distinct pages
+	data := make([]byte, 1000*pageSize) // 500 frames of distinct pages
 	for page := range len(data) / pageSize {
 		data[page*pageSize], data[page*pageSize+1], data[page*pageSize+2] = 1, byte(page), byte(page>>8)
 	}
 	check(os.WriteFile(bundle.Rootfs, data, 0o644))
-	packed := must(snapshotfmt.Pack(t.Context(), bundle, new(snapshottest.Store), snapshotfmt.PackOptions{}.WithPackSize(1)))
+	packed := must(snapshotfmt.Pack(t.Context(), bundle, new(snapshottest.Store), snapshotfmt.PackOptions{}.Shrunk(1, 2)))
 	if n := packed.Stats.Packs; n < 60 || n > 96 {
 		t.Errorf("got %d packs", n)
 	}

@@ -1,7 +1,7 @@
 package snapshotfmt
 
-// WithPackSize lets a small bundle fill many packs.
-func (o PackOptions) WithPackSize(size int64) PackOptions {
-	o.packSize = size
+// Shrunk lets a small bundle fill many packs.
+func (o PackOptions) Shrunk(packSize int64, framePages int) PackOptions {
+	o.packSize, o.framePages = packSize, framePages
 	return o
 }

@@ -22,7 +22,9 @@ type PackOptions struct {
 	// Progress is told how many bytes of new pages have been compressed.
 	Progress func(done, total int64)
 
-	packSize int64 // tests make it small
+	// Tests make these small.
+	packSize   int64
+	framePages int
 }
 
 // Packed is a template whose blobs are stored, and whose manifest is not yet.
@@ -103,7 +105,10 @@ func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) 
 	}
 	plan.ids = nil // the largest thing on the heap, and done with
 
-	w := &packWriter{plan: plan, ix: &p.ix, sink: p.sink, progress: p.opts.Progress, leastSize: cmp.Or(p.opts.packSize, packSize)}
+	w := &packWriter{
+		plan: plan, ix: &p.ix, sink: p.sink, progress: p.opts.Progress,
+		leastSize: cmp.Or(p.opts.packSize, packSize), framePages: cmp.Or(p.opts.framePages, framePages),
+	}
 	if err := w.write(ctx, plan.streams()); err != nil {
 		return err
 	}
