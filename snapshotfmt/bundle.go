@@ -80,3 +80,12 @@ type Extent struct {
 // HotSet lists the pages that a restore and the template's check touch, in
 // order of first use.
 type HotSet []Extent
+
+// With appends one page, as append does.
+func (h HotSet) With(file string, page int64) HotSet {
+	if n := len(h) - 1; n >= 0 && h[n].File == file && h[n].Page+h[n].Count == page {
+		h[n].Count++
+		return h
+	}
+	return append(h, Extent{file, page, 1})
+}

@@ -60,7 +60,7 @@ func TestHotSetComesInAFewReads(t *testing.T) {
 		requirePage(t, dir, tpl.Bundle, e.File, e.Page+e.Count-1)
 	}
 	got, s := tpl.Store.Traffic(), tpl.Stats
-	if got.Reads != 2 || got.Reads != s.HotRequests || got.ReadBytes != s.HotBytes || s.HotBytes > (s.HotPages+5)*pageSize {
+	if got.Reads != 2 || got.Reads != s.HotRequests || got.ReadBytes != s.HotBytes || s.HotBytes > s.Total/10 {
 		t.Errorf("read %+v, with stats %+v", got, s)
 	}
 }
@@ -114,5 +114,18 @@ func TestJournalResumesAnUnpack(t *testing.T) {
 	packs := tpl.Stats.Total - tpl.Stats.Index - tpl.Stats.Hashes
 	if read := tpl.Store.Traffic().ReadBytes; first.Downloaded()+read != packs || done != read || total != read {
 		t.Errorf("read %d and then %d of %d bytes; progress ended at %d of %d", first.Downloaded(), read, packs, done, total)
+	}
+}
+
+func TestMemoryNextToTheHotSetComesWithItButDiskDoesNot(t *testing.T) {
+	tpl := snapshottest.New(t, snapshottest.Options{Pages: 1024})
+	u := newUnpacker(t, tpl, t.TempDir(), snapshotfmt.UnpackOptions{}, pass)
+	check(u.FetchHot(t.Context()))
+	tpl.Store.Traffic()
+	for i, e := range []snapshotfmt.Extent{tpl.Hot[0], tpl.Hot[2]} { // the second is a copy of the disk
+		check(u.Fetch(t.Context(), e.File, (e.Page+e.Count)*pageSize, pageSize))
+		if reads := tpl.Store.Traffic().Reads; reads != i {
+			t.Errorf("the page after %+v took %d requests, want %d", e, reads, i)
+		}
 	}
 }

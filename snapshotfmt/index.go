@@ -13,6 +13,8 @@ type index struct {
 	frames []frame
 	files  [fileCount][]extent // ascending by page
 	hot    HotSet
+	// nearby pages were not recorded, but a cold start reads them too.
+	nearby HotSet
 }
 
 type packEntry struct {
@@ -116,7 +118,7 @@ func withRestoreFiles(hot HotSet) HotSet {
 // hotFrames marks the frames that a cold start reads.
 func (ix *index) hotFrames() []bool {
 	hot := make([]bool, len(ix.frames))
-	for _, e := range withRestoreFiles(ix.hot) {
+	for _, e := range append(withRestoreFiles(ix.hot), ix.nearby...) {
 		for i := range ix.pieces(fileID(e.File), e.Page, e.Page+e.Count) {
 			hot[i] = true
 		}

@@ -50,11 +50,13 @@ func (ix *index) encode(config *Config) []byte {
 			slot = int64(e.slot + e.count)
 		}
 	}
-	put(int64(len(ix.hot)))
-	for _, e := range ix.hot {
-		put(int64(fileID(e.File)))
-		put(e.Page)
-		put(e.Count)
+	put(int64(len(ix.hot) + len(ix.nearby)))
+	for kind, set := range []HotSet{ix.hot, ix.nearby} {
+		for _, e := range set {
+			put(int64(kind*fileCount + fileID(e.File)))
+			put(e.Page)
+			put(e.Count)
+		}
 	}
 	return out
 }
@@ -145,14 +147,15 @@ func (d *indexDecoder) extents(name string, file File, room int64) []extent {
 }
 
 func (d *indexDecoder) hotSet(config *Config) {
-	d.ix.hot = make(HotSet, d.count("hot extents", maxHotExtents))
+	sets := []*HotSet{&d.ix.hot, &d.ix.nearby}
 	var total int64
-	for i := range d.ix.hot {
-		name := fileNames[d.number("a hot extent's file", 0, fileCount-1)]
+	for range d.count("hot extents", maxHotExtents) {
+		code := d.number("a hot extent's file", 0, 2*fileCount-1)
+		set, name := sets[code/fileCount], fileNames[code%fileCount]
 		pages := pagesIn(config.Files[name].Size)
 		page := d.number("a hot extent's page", 0, pages)
-		d.ix.hot[i] = Extent{name, page, d.number("a hot extent's length", 1, pages-page)}
-		total += d.ix.hot[i].Count
+		count := d.number("a hot extent's length", 1, pages-page)
+		*set, total = append(*set, Extent{name, page, count}), total+count
 	}
 	d.fail(checkLimit("the number of hot pages", total, maxDataPages))
 }

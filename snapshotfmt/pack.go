@@ -118,7 +118,7 @@ func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) 
 	for file := range fileCount {
 		p.ix.files[file] = plan.extents(file)
 	}
-	p.ix.hot = p.opts.Hot
+	p.ix.hot, p.ix.nearby = p.opts.Hot, plan.nearby
 	return nil
 }
 

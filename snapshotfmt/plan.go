@@ -2,6 +2,7 @@ package snapshotfmt
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 )
 
@@ -13,7 +14,8 @@ type plan struct {
 	// pageIDs gives the content of each non-zero page of each file.
 	pageIDs [fileCount][]uint32
 	// hot lists the hot contents in order of first use.
-	hot []uint32
+	hot    []uint32
+	nearby HotSet
 }
 
 // content is one distinct page.
@@ -50,19 +52,70 @@ func newPlan(files [fileCount]*scannedFile, hot HotSet) *plan {
 	for _, e := range withRestoreFiles(hot) {
 		p.markHot(e)
 	}
+	p.nearby = p.chooseNearby(hot)
+	for _, e := range p.nearby {
+		p.markHot(e)
+	}
 	return p
 }
 
+// contentsOf yields the non-zero pages of an extent, and their contents.
+func (p *plan) contentsOf(e Extent) iter.Seq2[int64, uint32] {
+	return func(yield func(int64, uint32) bool) {
+		file := fileID(e.File)
+		pages := p.files[file].pages
+		position, _ := slices.BinarySearch(pages, uint32(e.Page))
+		for ; position < len(pages) && int64(pages[position]) < e.Page+e.Count; position++ {
+			if !yield(int64(pages[position]), p.pageIDs[file][position]) {
+				return
+			}
+		}
+	}
+}
+
 func (p *plan) markHot(e Extent) {
-	file := fileID(e.File)
-	pages := p.files[file].pages
-	position, _ := slices.BinarySearch(pages, uint32(e.Page))
-	for ; position < len(pages) && int64(pages[position]) < e.Page+e.Count; position++ {
-		if id := p.pageIDs[file][position]; !p.contents[id].hot {
+	for _, id := range p.contentsOf(e) {
+		if !p.contents[id].hot {
 			p.contents[id].hot = true
 			p.hot = append(p.hot, id)
 		}
 	}
+}
+
+// nearbyShare bounds the nearby pages, as a share of all distinct ones. They
+// compress twice as well as most.
+const nearbyShare = 0.04
+
+// chooseNearby guesses what a clone will touch that the recorded ones did not.
+// That is nearly all heap and kernel memory next to what they did touch, and each
+// such page would cost a cold start a round trip.
+func (p *plan) chooseNearby(hot HotSet) HotSet {
+	for block := int64(64); block > 1; block /= 2 {
+		if nearby, pages := p.neighbours(hot, block); float64(pages) <= nearbyShare*float64(len(p.contents)) {
+			return nearby
+		}
+	}
+	return nil
+}
+
+// neighbours lists the cold pages that share an aligned block of memory with a
+// hot one, where neither is a copy of the disk.
+func (p *plan) neighbours(hot HotSet, block int64) (nearby HotSet, pages int) {
+	seen := make(map[int64]bool)
+	for _, e := range hot {
+		for hotPage, id := range p.contentsOf(e) {
+			if p.contents[id].file != memoryID || seen[hotPage/block] {
+				continue
+			}
+			seen[hotPage/block] = true
+			for page, id := range p.contentsOf(Extent{FileMemory, hotPage / block * block, block}) {
+				if c := &p.contents[id]; c.file == memoryID && !c.hot {
+					nearby, pages = nearby.With(FileMemory, page), pages+1
+				}
+			}
+		}
+	}
+	return nearby, pages
 }
 
 // streams lists the pages to store, in groups that share no pack. Hot pages are

@@ -21,8 +21,8 @@ type Stats struct {
 	Inventory int64 `json:"inventory"`
 
 	Packs int `json:"packs"`
-	// HotPages is the size of the recorded hot set. A cold start reads it, the
-	// vmstate and the scratch disk as HotBytes, in HotRequests requests.
+	// HotPages is the size of the recorded hot set. A cold start reads it, pages
+	// near it, the vmstate and the scratch disk as HotBytes, in HotRequests requests.
 	HotPages    int64 `json:"hotPages"`
 	HotBytes    int64 `json:"hotBytes"`
 	HotRequests int   `json:"hotRequests"`

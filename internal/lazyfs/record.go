@@ -96,9 +96,5 @@ func (l *pageList) add(p page) {
 		l.has = make(map[page]bool)
 	}
 	l.has[p] = true
-	if n := len(l.extents) - 1; n >= 0 && l.extents[n].File == p.file && l.extents[n].Page+l.extents[n].Count == p.number {
-		l.extents[n].Count++
-	} else {
-		l.extents = append(l.extents, snapshotfmt.Extent{File: p.file, Page: p.number, Count: 1})
-	}
+	l.extents = l.extents.With(p.file, p.number)
 }
