@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -12,7 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/vmm"
+	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
 
 const (
@@ -50,21 +53,35 @@ func limits(spec vmm.Spec) map[string]string {
 	}
 }
 
-// makeCgroup makes and opens the cgroup of spec's VMM.
-func makeCgroup(spec vmm.Spec) (*os.File, error) {
+// spawnLimited starts cmd in a cgroup of its own. It is born there: moving it,
+// as the jailer would, waits for an RCU grace period, which takes longer than
+// loading a snapshot.
+func spawnLimited(cmd *exec.Cmd, spec vmm.Spec) (pid int, err error) {
 	if err := prepareParent(); err != nil {
-		return nil, err
+		return 0, err
 	}
+	// Until it has its process, removeAbandoned would take the cgroup for litter.
+	lock, err := flock.Open(cgroupParent, flock.Shared)
+	if err != nil {
+		return 0, err
+	}
+	defer lock.Close()
 	dir := filepath.Join(cgroupParent, spec.ID)
 	if err := os.Mkdir(dir, 0o755); err != nil {
-		return nil, err
+		return 0, err
 	}
 	for name, value := range limits(spec) {
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(value), 0); err != nil {
-			return nil, err
+			return 0, err
 		}
 	}
-	return os.Open(dir)
+	cgroup, err := os.Open(dir)
+	if err != nil {
+		return 0, err
+	}
+	defer cgroup.Close()
+	cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(cgroup.Fd())
+	return launch.Spawn(cmd)
 }
 
 func prepareParent() error {
@@ -93,6 +110,22 @@ func removeCgroup(id string) error {
 			return nil
 		case err != unix.EBUSY || time.Now().After(deadline):
 			return fmt.Errorf("removing the cgroup %s: %w", dir, err)
+		}
+	}
+}
+
+// removeAbandoned removes the cgroups of VMMs whose owners were killed before
+// they could. The kernel refuses to remove one that is in use.
+func removeAbandoned() {
+	parent, err := flock.Open(cgroupParent, flock.TryExclusive)
+	if err != nil {
+		return // the next VM to end tries again
+	}
+	defer parent.Close()
+	entries, _ := parent.ReadDir(0)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			_ = unix.Rmdir(filepath.Join(cgroupParent, entry.Name()))
 		}
 	}
 }

@@ -106,8 +106,9 @@ func (d *driver) launch(spec vmm.Spec, files vmm.Files) (pid int, err error) {
 }
 
 func (d *driver) Release(spec vmm.Spec) error {
-	if d.info.Jailer == "" || !launch.IsName(spec.ID) {
+	if d.info.Jailer == "" || !launch.IsName(spec.ID) || CheckCgroups() != nil {
 		return nil
 	}
+	defer removeAbandoned()
 	return removeCgroup(spec.ID)
 }

@@ -42,7 +42,7 @@ func (d *driver) launchJailed(spec vmm.Spec, files vmm.Files, args []string) (pi
 	defer func() {
 		if err != nil {
 			_ = keeper.Kill()
-			_ = removeCgroup(spec.ID)
+			_ = d.Release(spec)
 		}
 	}()
 	cmd := exec.Command(d.info.Jailer, append([]string{
@@ -54,16 +54,6 @@ func (d *driver) launchJailed(spec vmm.Spec, files vmm.Files, args []string) (pi
 	}, args...)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = "/", files.Output, files.Output
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS}
-	// The process is born in its cgroup. Moving it there, as the jailer would,
-	// waits for an RCU grace period: longer than a snapshot takes to load.
-	if CheckCgroups() == nil {
-		cgroup, err := makeCgroup(spec)
-		if err != nil {
-			return 0, fmt.Errorf("limiting the VMM with a cgroup: %w", err)
-		}
-		defer cgroup.Close()
-		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(cgroup.Fd())
-	}
 	err = launch.OnOwnThread(func() (err error) {
 		if err := allowDevices(base); err != nil {
 			return fmt.Errorf("allowing devices and programs in %s: %w", base, err)
@@ -71,7 +61,11 @@ func (d *driver) launchJailed(spec vmm.Spec, files vmm.Files, args []string) (pi
 		if err := enter(keeper.Pid, "pid"); err != nil {
 			return err
 		}
-		pid, err = launch.Spawn(cmd)
+		if CheckCgroups() == nil {
+			pid, err = spawnLimited(cmd, spec)
+		} else {
+			pid, err = launch.Spawn(cmd)
+		}
 		return err
 	})
 	return pid, err

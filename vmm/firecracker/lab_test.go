@@ -40,6 +40,7 @@ func TestLab(t *testing.T) {
 	if memory.Blocks*512 >= memory.Size || memory.Uid != 0 {
 		t.Errorf("the memory file belongs to %d and holds %d of its %d bytes", memory.Uid, memory.Blocks*512, memory.Size)
 	}
+	must(t, os.Mkdir("/sys/fs/cgroup/sbxkit/abandoned", 0o755))
 	t.Run("Confined", func(t *testing.T) { testConfined(t, jailed, template) })
 	t.Run("Jailed", template.Run)
 	t.Run("Unjailed", template.On(unjailed).Run)
