@@ -1,6 +1,7 @@
 package builder
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
@@ -33,6 +34,7 @@ func publishSnapshot(t *testing.T, opts Options, snapshot snapshottest.Options, 
 		t.Fatal(err)
 	}
 	j := must(newJob(t.Context(), t.TempDir(), nil, nil))
+	snapshot.Pages = cmp.Or(snapshot.Pages, 64)
 	b := &build{job: j, opts: opts, bundle: snapshottest.NewBundle(t, snapshot), inventory: &inventory}
 	b.platform = b.bundle.Config.Platform
 	return j.finish(inOrder(t.Context(), b.findBase, b.pack, b.compare, b.store, b.push))
@@ -120,7 +122,7 @@ func TestMaxSizeKeepsTheTagWhereItIs(t *testing.T) {
 	opts := Options{Push: dirRef(t, "demo:nightly")}
 	first := mustPublish(t, opts, snapshottest.Options{Seed: 1})
 	opts.Limits.MaxSize = first.Size.Total
-	result, err := publishSnapshot(t, opts, snapshottest.Options{Seed: 2, Pages: 512}, snapshotfmt.Inventory{})
+	result, err := publishSnapshot(t, opts, snapshottest.Options{Seed: 2, Pages: 128}, snapshotfmt.Inventory{})
 	if !errors.Is(err, ErrGate) || result.Failure.Stage != "pack" || result.Gates[0].Passed {
 		t.Fatalf("got %v, %+v", err, result.Gates)
 	}

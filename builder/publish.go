@@ -103,10 +103,14 @@ func (b *build) push(ctx context.Context) error {
 		return nil
 	}
 	return b.stage(ctx, "push", longStage, func(ctx context.Context, stage *Stage) (err error) {
-		if b.result.Push, err = b.publish(ctx, b.opts.Push, b.bar("uploading")); err == nil {
-			stage.Note = fmt.Sprintf("%s uploaded", units.FormatSize(b.result.Push.Uploaded))
+		if b.result.Push, err = b.publish(ctx, b.opts.Push, b.bar("sending")); err != nil {
+			return err
 		}
-		return err
+		stage.Note = units.FormatSize(b.result.Push.Uploaded) + " uploaded"
+		if linked := b.result.Push.Linked; linked > 0 {
+			stage.Note += ", " + units.FormatSize(linked) + " linked"
+		}
+		return nil
 	})
 }
 

@@ -19,7 +19,7 @@ func (b *build) offerShell(ctx context.Context, g *guest.Client, failed guest.Co
 	if stage, ok := errors.AsType[*StageError](cause); ok {
 		cause = stage.Err // its output is on the screen already
 	}
-	b.log.Printf("%v\nopening a shell in the guest: the build ends when you leave it", cause)
+	b.log.Printf("%v; opening a shell in the guest: the build ends when you leave it", cause)
 	if err := runShell(ctx, g, failed); err != nil {
 		b.warn("the shell did not run: %v", err)
 	}

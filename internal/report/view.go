@@ -84,8 +84,10 @@ func headline(r *builder.Result) []fact {
 		}
 		list = append(list, fact{"Read by a cold start", units.FormatSize(r.Size.HotBytes)})
 	}
-	if r.Push != nil {
+	if r.Push != nil && r.Push.Linked == 0 {
 		list = append(list, fact{"Uploaded", units.FormatSize(r.Push.Uploaded)})
+	} else if r.Push != nil {
+		list = append(list, fact{"Uploaded or linked", units.FormatSize(r.Push.Uploaded + r.Push.Linked)})
 	}
 	if median := r.RestoreTime(); median > 0 {
 		name := "Median restore"
@@ -144,7 +146,7 @@ func restores(r *builder.Result) (bars []bar) {
 	for _, c := range r.Clones {
 		var notes []string
 		if c.Recorded {
-			notes = append(notes, "slowed by recording the hot set")
+			notes = append(notes, "traced for the hot set")
 		}
 		if c.Check > 0 {
 			notes = append(notes, "check took "+duration(c.Check))
@@ -168,7 +170,7 @@ func scaled(bars []bar) []bar {
 func duration(d time.Duration) string {
 	switch {
 	case d < time.Second:
-		return fmt.Sprintf("%d ms", d.Milliseconds())
+		return fmt.Sprintf("%d ms", d.Round(time.Millisecond).Milliseconds())
 	case d < time.Minute:
 		return fmt.Sprintf("%.1f s", d.Seconds())
 	}

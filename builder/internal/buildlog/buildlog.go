@@ -8,10 +8,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
 const (
@@ -71,9 +73,10 @@ func (l *Log) Close() {
 	}
 }
 
-// Printf writes one line of progress.
+// Printf writes one line of progress, even if a file's name in it has several.
 func (l *Log) Printf(format string, args ...any) {
-	l.line(l.secrets.MaskString(fmt.Sprintf(format, args...)), true)
+	text := wire.Printable(l.secrets.MaskString(fmt.Sprintf(format, args...)))
+	l.line(strings.ReplaceAll(strings.TrimRight(text, "\n"), "\n", `\n`), true)
 }
 
 // Record writes one line to the log file alone.

@@ -41,6 +41,14 @@ func TestGuestOutputIsPlainAndMasked(t *testing.T) {
 	}
 }
 
+func TestProgressIsOneLine(t *testing.T) {
+	var screen strings.Builder
+	buildlog.New(&screen, nil).Printf("file %s changed", "a\n::error::\x1b[2J")
+	if want := "file a\\n::error::\ufffd[2J changed\n"; screen.String() != want {
+		t.Errorf("got %q, want %q", screen.String(), want)
+	}
+}
+
 func TestTailIsBounded(t *testing.T) {
 	output := buildlog.New(nil, nil).Live("start")
 	stream := output.Stream()
