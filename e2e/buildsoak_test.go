@@ -14,3 +14,5 @@ func TestSoakInterruptsAtEveryStage(t *testing.T) {
 	}
 	interruptBuilds(t, interruptions)
 }
+
+func TestSoakBuildFaults(t *testing.T) { buildUnderFaults(t, 20) }

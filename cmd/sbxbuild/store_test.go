@@ -1,0 +1,106 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/storetest"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/registry/sign"
+	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
+)
+
+// storeCommand runs one of the commands that work on stores, with fresh flags.
+func storeCommand(t *testing.T, args ...string) (string, error) {
+	cmd := &cobra.Command{SilenceUsage: true, SilenceErrors: true}
+	cmd.PersistentFlags().Bool("json", false, "")
+	cmd.AddCommand(newPushCommand(), newCopyCommand(), newTagCommand(), newLsCommand(),
+		newRmCommand(), newPruneCommand(), newKeygenCommand(), newSignCommand())
+	var stdout bytes.Buffer
+	cmd.SetOut(&stdout)
+	cmd.SetErr(t.Output())
+	cmd.SetArgs(args)
+	err := cmd.ExecuteContext(t.Context())
+	t.Logf("sbxbuild %s\n%s", strings.Join(args, " "), &stdout)
+	return stdout.String(), err
+}
+
+func TestStoreCommands(t *testing.T) {
+	dir := t.TempDir()
+	t.Chdir(dir)
+	t.Setenv("SBX_HOME", filepath.Join(dir, "home"))
+	t.Setenv("SBX_KEY_PASSWORD", "")
+	says := func(want string, args ...string) string {
+		t.Helper()
+		out, err := storeCommand(t, args...)
+		if err != nil || !strings.Contains(out, want) {
+			t.Fatalf("%q: want %q in the output, got %v", args, want, err)
+		}
+		return out
+	}
+	refuses := func(usage bool, want string, args ...string) {
+		t.Helper()
+		_, err := storeCommand(t, args...)
+		if _, isUsage := errors.AsType[*cli.ExitError](err); err == nil || isUsage != usage || !strings.Contains(err.Error(), want) {
+			t.Fatalf("%q: got %v, want %q", args, err, want)
+		}
+	}
+
+	says("fleet.pub", "keygen", "fleet")
+	refuses(false, "fleet.key exists", "keygen", "fleet")
+	if info, err := os.Stat("fleet.key"); err != nil || info.Mode().Perm() != 0o600 {
+		t.Fatalf("the private key is %v: %v", info, err)
+	}
+
+	local := storetest.Open(t, "web", registry.Options{LocalDir: filepath.Join(dir, "home", "data", "store")})
+	var pushed [2]registry.Result
+	for i := range pushed {
+		tpl := snapshottest.New(t, snapshottest.Options{Name: "web", Pages: 16, Seed: uint64(i)})
+		storetest.Fill(t, local, tpl)
+		_, err := registry.Publish(t.Context(), local, "dev", tpl.Manifest, registry.PublishOptions{})
+		storetest.Check(t, err)
+		out := says(string(tpl.Digest), "push", "web:dev", "file://./staging/web:nightly", "--json")
+		storetest.Check(t, json.Unmarshal([]byte(out), &pushed[i]))
+	}
+	old, current := string(pushed[0].Digest), string(pushed[1].Digest)
+	refuses(true, "--sign-key is empty", "push", "web:dev", "file://./staging/web:nightly", "--sign-key", "")
+	refuses(true, "names no registry", "push", "web:dev", "team/web")
+	refuses(false, "web:absent", "push", "web:absent", "file://./staging/web")
+
+	says(current, "sign", "--key", "fleet.key", "file://./staging/web:nightly")
+	says(current, "copy", "file://./staging/web:nightly", "file://./prod/web:stable")
+	refuses(false, "cannot become", "copy", "file://./staging/web:nightly", "file://./prod/web@"+old)
+	keys, err := sign.LoadKeys("fleet.pub")
+	storetest.Check(t, err)
+	prod := storetest.Open(t, "file://./prod/web", registry.Options{})
+	variants, err := registry.Variants(t.Context(), prod, "stable")
+	storetest.Check(t, err)
+	_, err = registry.Verify(t.Context(), prod, variants[0], keys)
+	storetest.Check(t, err)
+
+	says(old, "tag", "file://./staging/web:"+pushed[0].BuildTag, "good", "--if-current", "none")
+	refuses(false, "names "+old, "tag", "file://./staging/web:nightly", "good", "--if-current", current)
+	refuses(true, "whole digest", "tag", "file://./staging/web:nightly", "good", "--if-current", "")
+	refuses(true, "sbxbuild copy", "tag", "file://./staging/web:nightly", "file://./prod/web:good")
+	says(old, "tag", "file://./staging/web:nightly", "file://./staging/web:good", "--if-current", old)
+	says("good,nightly", "ls", "file://./staging/web")
+
+	refuses(false, "keep-last", "prune", "file://./staging/web")
+	says("would delete 1 of 2 builds", "prune", "file://./staging/web", "--keep-last", "1", "--dry-run")
+	says("deleted 0 of 2 builds", "prune", "file://./staging/web", "--keep-last", "1", "--keep-within", "7d")
+	says(pushed[0].BuildTag, "prune", "file://./staging/web", "--keep-last", "1")
+
+	says("dev", "ls")
+	refuses(true, "lower case", "rm", "web:dev", "Web")
+	says("freeing", "rm", "web:dev")
+	refuses(false, "not found", "rm", "web:dev")
+	says("[]", "ls", "--json")
+}
