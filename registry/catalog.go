@@ -95,7 +95,7 @@ func (r *repository) soundCatalog(ctx context.Context, want func(tagged) bool) (
 	all, err := r.catalog(ctx, want)
 	for _, t := range all {
 		if t.damage != nil {
-			return nil, fmt.Errorf("tag %s is damaged: %w; push it again, or run sbxbuild rm %s", t.tag, t.damage, r.ref.WithTag(t.tag))
+			return nil, fmt.Errorf("tag %s is damaged: %w; push it with --replace, or run sbxbuild rm %s", t.tag, t.damage, r.ref.WithTag(t.tag))
 		}
 	}
 	return all, err

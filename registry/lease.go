@@ -42,24 +42,27 @@ type leaseRecord struct {
 type lease struct {
 	repo  *repository
 	store backend.Sweepable
-	id    string
+	kind  string
 	ttl   time.Duration
 	stop  func()
 
 	mu      sync.Mutex
 	digests digestSet
-	renewed time.Time // when the last write that succeeded began
+	// records are by id. Each addition is a new one, since R2 and GCS take only
+	// one write a second to a key.
+	records map[string][]byte
+	renewed time.Time // no record is older
 	lapsed  bool
 }
 
 func (r *repository) newLease(ctx context.Context, kind string, ttl time.Duration) *lease {
-	l := &lease{repo: r, id: kind + rand.Text(), ttl: ttl, digests: digestSet{}}
+	l := &lease{repo: r, kind: kind, ttl: ttl, digests: digestSet{}, records: map[string][]byte{}, renewed: time.Now()}
 	l.store, _ = r.backend.(backend.Sweepable)
 	ctx, cancel := context.WithCancel(ctx)
 	var renewing sync.WaitGroup
 	renewing.Go(func() {
 		for sleep(ctx, ttl/5) == nil {
-			if err := l.write(ctx, nil); err != nil && ctx.Err() == nil {
+			if err := l.renew(ctx); err != nil && ctx.Err() == nil {
 				r.opts.Logf("%v", err)
 			}
 		}
@@ -68,27 +71,39 @@ func (r *repository) newLease(ctx context.Context, kind string, ttl time.Duratio
 	return l
 }
 
-// write adds digests to the lease, and renews it.
-func (l *lease) write(ctx context.Context, digests []digest.Digest) error {
+// add puts digests under the lease.
+func (l *lease) add(ctx context.Context, digests []digest.Digest) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, d := range digests {
-		l.digests.add(d)
-	}
-	if l.store == nil || len(l.digests) == 0 {
+	digests = slices.DeleteFunc(slices.Clone(digests), func(d digest.Digest) bool { return !l.digests.add(d) })
+	if l.store == nil || len(digests) == 0 {
 		return nil
 	}
-	data, err := json.Marshal(leaseRecord{Version: leaseVersion, TTL: l.ttl, Digests: l.digests.list()})
+	data, err := json.Marshal(leaseRecord{Version: leaseVersion, TTL: l.ttl, Digests: digests})
 	if err != nil {
 		return err
 	}
+	id := l.kind + rand.Text()
+	l.records[id] = data
+	return l.put(ctx, id)
+}
+
+func (l *lease) renew(ctx context.Context) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	began := time.Now()
-	if err := l.repo.retry(ctx, "writing a lease", func() error { return l.store.PutLease(ctx, l.id, data) }); err != nil {
-		return err
+	for id := range l.records {
+		if err := l.put(ctx, id); err != nil {
+			return err
+		}
 	}
-	l.lapsed = l.lapsed || !l.renewed.IsZero() && time.Since(l.renewed) > l.ttl
+	l.lapsed = l.lapsed || time.Since(l.renewed) > l.ttl
 	l.renewed = began
 	return nil
+}
+
+func (l *lease) put(ctx context.Context, id string) error {
+	return l.repo.retry(ctx, "writing a lease", func() error { return l.store.PutLease(ctx, id, l.records[id]) })
 }
 
 // holdsFor reports whether the lease has never lapsed, and will last d longer.
@@ -100,7 +115,7 @@ func (l *lease) holdsFor(d time.Duration) bool {
 
 // protect returns once no prune can delete digests, until release.
 func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
-	if err := l.write(ctx, digests); err != nil || l.store == nil {
+	if err := l.add(ctx, digests); err != nil || l.store == nil {
 		return err
 	}
 	for waits := 1; ; waits++ {
@@ -120,13 +135,12 @@ func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
 // release ends the lease, even after ctx has. Should that fail, it expires.
 func (l *lease) release(ctx context.Context) {
 	l.stop()
-	if l.store == nil || len(l.digests) == 0 {
-		return
-	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
 	defer cancel()
-	if err := l.repo.deleteLease(ctx, l.id); err != nil && !errors.Is(err, ErrDenied) {
-		l.repo.opts.Logf("%v; it expires in %v", err, l.ttl)
+	for id := range l.records {
+		if err := l.repo.deleteLease(ctx, id); err != nil && !errors.Is(err, ErrDenied) {
+			l.repo.opts.Logf("%v; it expires in %v", err, l.ttl)
+		}
 	}
 }
 

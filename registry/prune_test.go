@@ -172,6 +172,9 @@ func TestPruneRefusesToGuessAtADamagedTag(t *testing.T) {
 
 	_, err := registry.Prune(t.Context(), store, registry.PruneOptions{Grace: -1})
 	wantError(t, err, snapshotfmt.ErrCorrupt, "sbxbuild rm")
+	_, err = builds[1].push(t, store, "old", registry.PublishOptions{})
+	wantError(t, err, snapshotfmt.ErrCorrupt, "sbxbuild rm")
+	must(builds[1].push(t, store, "old", registry.PublishOptions{Replace: true}))(t)
 	for _, entry := range must(registry.List(t.Context(), store))(t) {
 		if entry.Damage != "" {
 			must(registry.Remove(t.Context(), store, entry.Ref.Tag))(t)

@@ -160,7 +160,7 @@ func (p *push) vouch(ctx context.Context, g *graph, attached []attachment) error
 
 // commit takes a last look at the template, and writes its tags.
 func (p *push) commit(ctx context.Context, g *graph, result *Result) (err error) {
-	if p.BeforeTag != nil { // put has only just looked, otherwise
+	if p.BeforeTag != nil || !p.lease.holdsFor(0) { // put has only just looked, otherwise
 		if err := p.lastLook(ctx, g); err != nil {
 			return err
 		}

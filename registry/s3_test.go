@@ -16,17 +16,20 @@ import (
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // The stand-in for MinIO must pass the same suite, or it would fail only on
 // machines that lack MinIO.
 func TestFakeS3(t *testing.T) {
-	t.Setenv("PATH", "")
-	runScenarios(t, storetest.NewSite(t, storetest.S3), slices.Concat(everyStore, overHTTP)...)
+	site := storetest.Site{Kind: storetest.S3, URL: testserver.FakeS3(t).URL, Fake: true}
+	runScenarios(t, site, slices.Concat(everyStore, overHTTP)...)
 }
 
 func TestS3(t *testing.T) {
@@ -100,12 +103,27 @@ func TestS3(t *testing.T) {
 			}
 			return testserver.None
 		}})
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		storetest.Check(t, storetest.Open(t, server.Ref("large"), registry.Options{S3Endpoint: strict.URL}).PutBlob(t.Context(), large, open))
-		runtime.ReadMemStats(&after)
-		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > size/8 {
+		store := storetest.Open(t, server.Ref("large"), registry.Options{S3Endpoint: strict.URL})
+		if allocated := allocatedBy(func() { storetest.Check(t, store.PutBlob(t.Context(), large, open)) }); allocated > size/8 {
 			t.Errorf("sending %d bytes allocated %d", size, allocated)
+		}
+	})
+	t.Run("a sparse guest of 4 GiB goes up and comes back without its zeros", func(t *testing.T) {
+		const size = 4 << 30
+		bundle := snapshottest.NewBundle(t, snapshottest.Options{})
+		bundle.Config.Machine.Memory = size
+		storetest.Check(t, os.Truncate(bundle.Memory, size))
+		proxy := testserver.Proxy(t, server.URL)
+		store := storetest.Open(t, server.Ref("sparse"), registry.Options{S3Endpoint: proxy.URL})
+		allocated := allocatedBy(func() {
+			packed := must(snapshotfmt.Pack(t.Context(), bundle, store, snapshotfmt.PackOptions{}))(t)
+			must(registry.Publish(t.Context(), store, "v", packed.Manifest, registry.PublishOptions{}))(t)
+		})
+		opened := must(snapshotfmt.Open(t.Context(), store, must(store.ReadManifest(t.Context(), "v"))(t)))(t)
+		var memory unix.Stat_t
+		storetest.Check(t, unix.Stat(must(opened.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))(t).Memory, &memory))
+		if sent := proxy.Traffic().BytesUp; allocated > 256<<20 || sent > 2<<20 || memory.Size != size || memory.Blocks*512 > 2<<20 {
+			t.Errorf("allocated %d bytes, sent %d, and got back %d in %d blocks", allocated, sent, memory.Size, memory.Blocks)
 		}
 	})
 	t.Run("the region is learned from a refusal, and listings come in pages", func(t *testing.T) {
@@ -129,4 +147,12 @@ func TestS3(t *testing.T) {
 		entries := must(registry.List(t.Context(), storetest.Open(t, "s3://bucket/test", registry.Options{S3Endpoint: aws.URL})))(t)
 		wantEqual(t, "tags and requests", []any{entries[0].Tags, requests.Load()}, []any{[]string{"a", "b"}, int32(5)})
 	})
+}
+
+func allocatedBy(work func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	work()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
 }

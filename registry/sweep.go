@@ -120,7 +120,7 @@ func (c *collector) deleteGarbage(ctx context.Context, store backend.Sweepable, 
 			return remove()
 		})
 	}
-	if err := notice.write(ctx, announced); err != nil {
+	if err := notice.add(ctx, announced); err != nil {
 		return nil, err
 	}
 	live, orphans, err := c.lastLook(ctx)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // maxTagRaces is how often a writer may lose the race for a tag.
@@ -68,6 +69,11 @@ func (w *writer) put(ctx context.Context, g *graph, result *Result, progress fun
 // lastLook confirms, just before a tag is written, that all of g is there and
 // will stay.
 func (w *writer) lastLook(ctx context.Context, g *graph) error {
+	if !w.lease.holdsFor(0) { // as after the machine was suspended
+		if err := w.lease.renew(ctx); err != nil {
+			return err
+		}
+	}
 	if err := w.lease.protect(ctx, g.digests.list()...); err != nil {
 		return err
 	}
@@ -136,7 +142,7 @@ func (w *writer) tagBuilds(ctx context.Context, manifests []backend.Manifest) (t
 // move points tag at m, if expect holds, and returns what it named before.
 func (w *writer) move(ctx context.Context, tag string, m backend.Manifest, expect backend.Expect) (digest.Digest, error) {
 	previous, err := w.dst.current(ctx, tag)
-	if err == nil {
+	if err == nil || !expect.Checked && errors.Is(err, snapshotfmt.ErrCorrupt) { // this mends a damaged tag
 		err = expect.Check(tag, previous.Digest, m.Digest)
 	}
 	if err != nil || previous.Digest == m.Digest {
@@ -173,6 +179,9 @@ func (w *writer) swap(ctx context.Context, tag string, previous digest.Digest, m
 func (w *writer) update(ctx context.Context, tag string, settle bool, next func(current backend.Manifest) (backend.Manifest, error)) (previous, now digest.Digest, err error) {
 	for races := range maxTagRaces {
 		current, err := w.dst.current(ctx, tag)
+		if errors.Is(err, snapshotfmt.ErrCorrupt) {
+			err = fmt.Errorf("%w; to start the tag afresh, run sbxbuild rm %s", err, w.dst.ref.WithTag(tag))
+		}
 		if err != nil {
 			return "", "", err
 		}

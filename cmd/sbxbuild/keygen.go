@@ -37,8 +37,8 @@ it is asked for on a terminal, and is empty elsewhere.`,
 			}
 			private, public := prefix+".key", prefix+".pub"
 			for _, path := range []string{private, public} {
-				if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
-					return errors.Join(err, fmt.Errorf("%s exists: choose another prefix, or remove it", path))
+				if _, err := os.Lstat(path); err == nil {
+					return fmt.Errorf("%s exists: choose another prefix, or remove it", path)
 				}
 			}
 			password, err := newKeyPassword(cmd)

@@ -36,7 +36,22 @@ type S3Server struct {
 // that calls it cannot be parallel. Its subtests can.
 func S3(t testing.TB) *S3Server {
 	t.Helper()
-	s := startS3(t)
+	binary, err := exec.LookPath("minio")
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "notice: minio is not installed, so the S3 tests run against gofakes3")
+		return FakeS3(t)
+	}
+	return startMinIO(t, binary).prepare(t)
+}
+
+// FakeS3 is S3 with gofakes3, which is cheap to start and to ask.
+func FakeS3(t testing.TB) *S3Server {
+	server := httptest.NewServer(gofakes3.New(s3mem.New()).Server())
+	t.Cleanup(server.Close)
+	return (&S3Server{URL: server.URL, Fake: true, Stop: server.Close}).prepare(t)
+}
+
+func (s *S3Server) prepare(t testing.TB) *S3Server {
 	for _, setting := range S3Env(s.URL) {
 		name, value, _ := strings.Cut(setting, "=")
 		t.Setenv(name, value)
@@ -60,14 +75,7 @@ func S3Env(url string) []string {
 // Ref returns the reference to rest, such as "name:tag", in the bucket.
 func (s *S3Server) Ref(rest string) string { return "s3://" + Bucket + "/" + rest }
 
-func startS3(t testing.TB) *S3Server {
-	binary, err := exec.LookPath("minio")
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "notice: minio is not installed, so the S3 tests run against gofakes3")
-		server := httptest.NewServer(gofakes3.New(s3mem.New()).Server())
-		t.Cleanup(server.Close)
-		return &S3Server{URL: server.URL, Fake: true, Stop: server.Close}
-	}
+func startMinIO(t testing.TB, binary string) *S3Server {
 	data, home := t.TempDir(), t.TempDir()
 	p, addr := startProcess(t, "/minio/health/cluster", func(addr string) *exec.Cmd {
 		cmd := exec.Command(binary, "server", "--quiet", "--address", addr, data)
