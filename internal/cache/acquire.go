@@ -226,13 +226,26 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 	}
 	// Only now, so that a pull that fails leaves the tag on what it named before.
 	if err == nil {
-		err = a.cache.remember(a.ref, e.manifest.Digest)
+		err = a.remember(e)
 	}
 	if err != nil {
 		lease.Close()
 		return nil, err
 	}
 	return lease, nil
+}
+
+func (a *acquisition) remember(e *entry) error {
+	// An export must not take the tag from a template that this host can run.
+	if a.opts.AnyPlatform && a.cache.recall(a.ref) != "" && a.opts.Accept(e.manifest.Template.Platform) != nil {
+		return nil
+	}
+	err := a.cache.remember(a.ref, e.manifest.Digest)
+	// These are found without the record, so a full disk need not stop them.
+	if a.ref.IsLocal() || a.ref.Digest != "" {
+		return nil
+	}
+	return explainFullDisk(err)
 }
 
 func (a *acquisition) fetch(ctx context.Context, e *entry, lease *Lease) (err error) {

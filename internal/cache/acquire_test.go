@@ -208,4 +208,7 @@ func TestVariantIsChosenOrRefusedBeforeAnyBlob(t *testing.T) {
 	n.get(ref, anything, amd)
 	// The tag is cached now, for a variant that does not suit.
 	n.get(ref, only("GenuineIntel"), intel)
+	anything.Refresh = true
+	n.get(ref, anything, amd)
+	n.get(ref, cache.Options{Offline: true}, intel)
 }

@@ -84,7 +84,9 @@ func serve(ctx context.Context, spec serverSpec) error {
 	}
 	defer e.close()
 	return e.place().Serve(ctx, spec.Config.LazyTimeout, serverLogf, func(ctx context.Context) (lazyfs.Pages, error) {
-		store, err := registry.Open(ctx, spec.Ref, spec.Config.Registry(spec.Dirs, serverLogf))
+		opts := spec.Config.Registry(spec.Dirs, serverLogf)
+		opts.StallTimeout = spec.Config.LazyTimeout / 4 // so that one dead connection stops no sandbox
+		store, err := registry.Open(ctx, spec.Ref, opts)
 		if err != nil {
 			return nil, err
 		}

@@ -142,6 +142,15 @@ func TestStoreFailureIsReportedAndNeverReadsAsZeros(t *testing.T) {
 	}
 }
 
+func TestOneDeadConnectionStopsNoSandbox(t *testing.T) {
+	tpl := snapshottest.New(t, snapshottest.Options{})
+	ref, proxy := served(t, tpl)
+	lease := lazyNode(t, func(c *hostconfig.Config) { c.LazyTimeout = 8 * time.Second }).lease(ref, noFill)
+	requirePage(t, lease, tpl, snapshotfmt.FileRootfs, tpl.Hot[1].Page)
+	proxy.SetFaults(testserver.Sequence(nil, testserver.Stall))
+	requirePage(t, lease, tpl, snapshotfmt.FileRootfs, 255)
+}
+
 func TestLazyStartPassesOnTheKindOfFailure(t *testing.T) {
 	n, ref, tpl := lazyNode(t), dirRef(t, "test:latest"), snapshottest.New(t, snapshottest.Options{})
 	publish(t, ref, tpl)
