@@ -18,7 +18,7 @@ import (
 )
 
 // volumeSize is the room for all of a Dockerfile's cache mounts. The file is sparse.
-const volumeSize = 32 << 30
+const volumeSize = 8 << 30
 
 // write makes the drives of the step's VM, and runs it.
 func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) (err error) {

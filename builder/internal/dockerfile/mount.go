@@ -78,6 +78,8 @@ func checkMount(m *instructions.Mount) error {
 		unsupported = "id"
 	case secret && !m.ReadOnly:
 		unsupported = "rw"
+	case m.Type == instructions.MountTypeTmpfs && m.ReadOnly:
+		unsupported = "ro"
 	default:
 		return nil
 	}

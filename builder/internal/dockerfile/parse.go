@@ -60,6 +60,9 @@ func parse(file string, text []byte) (*syntax, error) {
 		if located, ok := errors.AsType[*parser.LocationError](err); ok {
 			at = s.at(located.Locations[0])
 		}
+		if err.Error() == "unterminated heredoc" { // the parser has no sentinel for it
+			err = fmt.Errorf("%w: its last line must hold the delimiter alone, with no spaces around it", err)
+		}
 		return nil, at.locate(invalid(err))
 	}
 	if len(tree.AST.Children) > maxInstructions {

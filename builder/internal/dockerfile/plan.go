@@ -196,7 +196,11 @@ func (p *planner) source(s *stage, name string) (*stage, error) {
 	index, err := strconv.Atoi(name)
 	if err != nil {
 		if index = p.stageNamed(name); index < 0 {
-			return p.image(name, filepath.Dir(p.file))
+			found, err := p.image(name, filepath.Dir(p.file))
+			if err != nil {
+				return nil, fmt.Errorf("no stage is named %s, so it was taken for an image: %w", name, err)
+			}
+			return found, nil
 		}
 	}
 	if index < 0 || index >= s.index {

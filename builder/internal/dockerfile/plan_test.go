@@ -196,7 +196,7 @@ var mistakes = map[string]string{
 	"RUN --mount=type=cache a":           "needs a target",
 	"RUN --mount=type=cache,target=/x,from=one a":  "does not support from",
 	"RUN --mount=target=/ a":                       "cannot cover /",
-	"RUN <<EOF":                                    "unterminated heredoc",
+	"RUN <<EOF\nEOF ":                              "no spaces around it",
 	"ADD --keep-git-dir=true a /":                  "--keep-git-dir is not supported",
 	"ADD https://localhost/r.git#main /":           "Git repository",
 	"ADD --checksum=sha256:00 http://localhost/ /": "64 lower-case hex digits",

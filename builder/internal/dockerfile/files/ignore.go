@@ -61,7 +61,7 @@ func (t *ignoring) Lstat(name string) (Info, error) {
 		return info, err
 	case err == nil && info.IsDir() && t.mayExcept(relative):
 		// A hidden directory stays if an exception keeps something in it.
-		if children, err := list(t, name); err != nil || len(children) > 0 {
+		if children, err := list(t, name, "*"); err != nil || len(children) > 0 {
 			return info, err
 		}
 	}

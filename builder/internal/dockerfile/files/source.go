@@ -152,7 +152,7 @@ func (s *Source) walk(tree Tree, entry Entry) error {
 	if !entry.IsDir() {
 		return nil
 	}
-	children, err := list(tree, entry.Path)
+	children, err := list(tree, entry.Path, "*")
 	if err != nil {
 		return err
 	}
@@ -165,14 +165,17 @@ func (s *Source) walk(tree Tree, entry Entry) error {
 	return nil
 }
 
-// list returns the visible files in dir.
-func list(tree Tree, dir string) ([]Entry, error) {
+// list returns the visible files in dir whose names match a valid pattern.
+func list(tree Tree, dir, pattern string) ([]Entry, error) {
 	names, err := tree.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
 	entries := make([]Entry, 0, len(names))
 	for _, name := range names {
+		if ok, _ := path.Match(pattern, name); !ok {
+			continue
+		}
 		entry := Entry{Path: path.Join(dir, name), Relative: name}
 		if entry.Info, err = tree.Lstat(entry.Path); err == nil {
 			entries = append(entries, entry)
@@ -213,12 +216,10 @@ func match(tree Tree, dir, pattern string) ([]string, error) {
 	if info, err := tree.Lstat(resolved); missing(err) || err == nil && info.Typeflag != tar.TypeDir {
 		return nil, nil
 	}
-	children, err := list(tree, resolved)
+	children, err := list(tree, resolved, pattern)
 	var names []string
 	for _, child := range children {
-		if ok, _ := path.Match(pattern, child.Relative); ok {
-			names = append(names, path.Join(dir, child.Relative))
-		}
+		names = append(names, path.Join(dir, child.Relative))
 	}
 	return names, err
 }

@@ -57,7 +57,7 @@ func Open(ctx context.Context, dir string) (*Cache, error) {
 	c := &Cache{
 		dir:     filepath.Join(dir, "v1"),
 		offered: map[string][]offer{},
-		Limits:  map[Kind]int64{Layers: 16 << 30, Volumes: 8 << 30, Drives: 6 << 30, Downloads: 2 << 30, Outlines: 512 << 20, notes: 256 << 20},
+		Limits:  map[Kind]int64{Layers: 16 << 30, Volumes: 16 << 30, Drives: 6 << 30, Downloads: 2 << 30, Outlines: 512 << 20, notes: 256 << 20},
 	}
 	for kind := range c.Limits {
 		if err := os.MkdirAll(filepath.Join(c.dir, string(kind)), 0o700); err != nil {
