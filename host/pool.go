@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/platform"
 	"github.com/sbxkit/sbxkit/internal/pool"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
 	"github.com/sbxkit/sbxkit/registry"
@@ -78,24 +79,38 @@ func (h *Host) NewPool(ref string, opts PoolOptions) (*Pool, error) {
 
 // Refresh asks the store what the tag names. If that has changed it pulls the new
 // version, warms one sandbox of it, and returns; the others are then replaced one
-// by one. Whatever fails, the pool goes on with the version that it had, or at
-// first with the one that is cached.
+// by one. Whatever fails, the pool goes on with the version that it had. A new
+// pool begins with the cached one, so that a store that is down delays nothing.
 func (p *Pool) Refresh(ctx context.Context) error {
 	p.refreshing.Lock()
 	defer p.refreshing.Unlock()
-	first := p.members.Stats().Version == ""
-	err := p.roll(ctx, PullOptions{Refresh: true, Lazy: p.lazy && first})
-	if err != nil && first && ctx.Err() == nil {
-		_ = p.roll(ctx, PullOptions{Lazy: p.lazy}) // the store's error is the one to report
+	if p.isNew() {
+		_ = p.rollToCached(ctx) // most often it is just not there
 	}
-	p.refreshErr.Store(&err)
+	lease, driver, err := p.host.acquire(ctx, p.ref, PullOptions{Refresh: true, Lazy: p.lazy && p.isNew()})
+	if err == nil {
+		err = p.members.Roll(ctx, &poolVersion{p, lease, driver})
+	}
+	if ctx.Err() == nil {
+		p.refreshErr.Store(&err)
+	}
 	return err
 }
 
-func (p *Pool) roll(ctx context.Context, opts PullOptions) error {
-	lease, driver, err := p.host.acquire(ctx, p.ref, opts)
+func (p *Pool) isNew() bool { return p.members.Stats().Version == "" }
+
+func (p *Pool) rollToCached(ctx context.Context) error {
+	ref, err := registry.ParseRef(p.ref)
 	if err != nil {
 		return err
+	}
+	lease, err := p.host.cache.Acquire(ctx, ref, cache.Options{Offline: true, Keys: p.host.keys})
+	if err != nil {
+		return err
+	}
+	driver, err := platform.Match(p.host.dirs, lease.Bundle.Config.Platform, p.host.overrides)
+	if err != nil {
+		return errors.Join(err, lease.Close())
 	}
 	return p.members.Roll(ctx, &poolVersion{p, lease, driver})
 }

@@ -8,9 +8,11 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -90,6 +92,28 @@ func TestOneDaemonOwnsTheSocket(t *testing.T) {
 	start(t, config)
 	if _, err := c.Pools(t.Context()); err != nil {
 		t.Errorf("the same client, after a restart: %v", err)
+	}
+}
+
+func TestAnotherUserIsTurnedAwayWhateverTheFileMode(t *testing.T) {
+	if _, err := exec.LookPath("curl"); err != nil || os.Geteuid() != 0 {
+		t.Skip("being another user takes root and curl")
+	}
+	config, dir := testConfig(t), t.TempDir()
+	config.Socket = filepath.Join(dir, "s")
+	start(t, config)
+	if err := errors.Join(os.Chmod(dir, 0o755), os.Chmod(config.Socket, 0o666)); err != nil {
+		t.Fatal(err)
+	}
+	t.Chdir(dir)
+	const couldNotConnect = 7
+	for uid, answered := range map[uint32]bool{0: true, 65534: false} {
+		curl := exec.Command("curl", "-qs", "--noproxy", "*", "--unix-socket", "s", "http://localhost/healthz")
+		curl.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid}}
+		out, err := curl.Output()
+		if code := curl.ProcessState.ExitCode(); code < 0 || code == couldNotConnect || (string(out) == "ok\n") != answered {
+			t.Errorf("uid %d got %q: %v", uid, out, err)
+		}
 	}
 }
 

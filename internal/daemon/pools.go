@@ -102,6 +102,7 @@ func (s *poolSet) refresh(ctx context.Context, pool *host.Pool) error {
 	after := pool.Status()
 	if err != nil && ctx.Err() == nil && after.Error != before.Error {
 		s.Logf("%s: %v", after.Template, err)
+		s.markChanged()
 	}
 	if after.Digest != before.Digest || after.Lazy != before.Lazy {
 		s.Logf("%s: serving %s", after.Template, after.Digest)
@@ -138,16 +139,29 @@ func (s *poolSet) keepWanted(ctx context.Context) {
 			return
 		case <-s.changed:
 		}
-		var served host.Wanted
-		for _, f := range s.all() {
-			if status := f.Status(); status.Digest != "" && !status.Lazy {
-				served.Templates = append(served.Templates, host.WantedTemplate{Ref: f.ref.WithDigest(digest.Digest(status.Digest)).String(), Warm: f.warm})
+		if served, known := s.served(); known {
+			if _, err := s.Host.Sync(ctx, served); err != nil && ctx.Err() == nil {
+				s.Logf("marking templates as wanted: %v", err)
 			}
 		}
-		if _, err := s.Host.Sync(ctx, &served); err != nil && ctx.Err() == nil {
-			s.Logf("marking templates as wanted: %v", err)
+	}
+}
+
+// served lists the whole versions in use. Until every pool has looked for its
+// template the list is not known, and using it could evict one that is cached.
+func (s *poolSet) served() (wanted *host.Wanted, known bool) {
+	wanted = &host.Wanted{}
+	for _, f := range s.all() {
+		status := f.Status()
+		if status.Digest == "" && status.Error == "" {
+			return nil, false
+		}
+		if status.Digest != "" && !status.Lazy {
+			ref := f.ref.WithDigest(digest.Digest(status.Digest))
+			wanted.Templates = append(wanted.Templates, host.WantedTemplate{Ref: ref.String(), Warm: f.warm})
 		}
 	}
+	return wanted, true
 }
 
 // find returns the pool of a template, or nil.

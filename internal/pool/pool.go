@@ -47,7 +47,7 @@ type Stats struct {
 	Hits, Misses int64
 	// Failures counts members that could not be made, or died while idle.
 	Failures int64
-	// Err is why the last member could not be made, until one is.
+	// Err is why the last member could not be made, while one is still needed.
 	Err error
 }
 
@@ -235,6 +235,9 @@ func (p *Pool[M]) update(change func()) {
 	change()
 	if p.current != nil && len(p.idle) >= p.stats.Size {
 		p.stats.Filled = true
+		if p.fresh() >= p.stats.Size {
+			p.stats.Err = nil
+		}
 	}
 	close(p.changed)
 	p.changed = make(chan struct{})
