@@ -47,8 +47,12 @@ func Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 	_ = dir.Close() // the supervisor holds the lock now
 
 	m := wire.NewMessages(s.tether)
+	// Cancelling waits for the handover: without it, the supervisor would not know what to remove.
+	_ = s.tether.SetDeadline(time.Now().Add(stopTimeout))
+	err = send(m, wire.KindData, &h)
+	_ = s.tether.SetDeadline(time.Time{})
 	interrupt := context.AfterFunc(ctx, func() { _ = s.tether.SetDeadline(time.Unix(1, 0)) })
-	if err = send(m, wire.KindData, &h); err == nil {
+	if err == nil {
 		err = receive(m, wire.KindDone, &s.info)
 	}
 	if !interrupt() {
