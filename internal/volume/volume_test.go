@@ -115,7 +115,7 @@ func TestRefusals(t *testing.T) {
 // Every release must pass this with the fixture as it is.
 func TestOpensFormat1(t *testing.T) {
 	dir := t.TempDir()
-	if out, err := exec.Command(testimage.Tool(t, "tar"), "-C", dir, "-xzf", "../../testdata/v1/volumes.tar.gz").CombinedOutput(); err != nil {
+	if out, err := exec.Command(testimage.Tool(t, "tar"), "-C", dir, "-xzf", "../../testdata/format-1/volumes.tar.gz").CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
 	v := open(t, dir, "notes", 0)
