@@ -21,6 +21,7 @@ tools:
 lint: tools
 	go vet -tags soak ./...
 	golangci-lint run
+	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
 
 unit: tools
 	go test -race -timeout 20m $(UNITS)
@@ -30,6 +31,7 @@ e2e: tools build
 
 # The same suite on a real Firecracker. The lab exits with 77, and says why, if there is none.
 lab: tools build
+	scripts/test-firecracker || [ $$? = 77 ]
 	go test -c -o bin/e2e.test ./e2e
 	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 40m || [ $$? = 77 ]
 
