@@ -1,0 +1,33 @@
+version: 2
+project_name: sbxkit
+
+builds:
+  - &tool
+    id: sbxbuild
+    binary: sbxbuild
+    main: ./cmd/sbxbuild
+    env: [CGO_ENABLED=0]
+    goos: [linux]
+    goarch: [amd64, arm64]
+    flags: [-trimpath]
+    ldflags: ["-s -w -X github.com/sbxkit/sbxkit/internal/version.release={{ .Tag }}"]
+    mod_timestamp: "{{ .CommitTimestamp }}"
+  - <<: *tool
+    id: sbxpull
+    binary: sbxpull
+    main: ./cmd/sbxpull
+  - <<: *tool
+    id: sbxagent
+    binary: sbxagent
+    main: ./cmd/sbxagent
+
+# One archive for all three: sbxbuild looks for sbxagent beside itself.
+archives:
+  - formats: [tar.gz]
+    files: [README.md, docs/*, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
+
+checksum:
+  name_template: SHA256SUMS
+
+release:
+  github: {owner: sbxkit, name: sbxkit}
