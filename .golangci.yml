@@ -48,7 +48,7 @@ linters:
         agent:
           files: ["**/cmd/sbxagent/**", "**/internal/guest/agent/**", "**/internal/guest/wire/**", "!$test"]
           deny:
-            - {pkg: net, desc: it links dynamically under cgo}
+            - {pkg: net$, desc: it links dynamically under cgo}
             - {pkg: os/user, desc: it links dynamically under cgo}
             - {pkg: archive/tar, desc: it imports os/user}
   exclusions:

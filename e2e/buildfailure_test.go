@@ -132,7 +132,7 @@ func TestABuildSecretInMemoryRefusesPublication(t *testing.T) {
 	t.Parallel()
 	skipInLab(t, "it costs a boot, and does not depend on the VMM")
 	const secret = "made-up-5e1f0c7a-secret"
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, secret) }))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, secret) }))
 	defer server.Close()
 	address := strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "host.sbx.internal", 1)
 	dir := smallRecipe(t, busyboxImage(t), "network: ['"+address+"']\nwarmup: wget -qO- http://"+address+" | tee /dev/shm/token", nil)
@@ -181,10 +181,10 @@ func interruptBuilds(t *testing.T, interruptions []interruption) {
 		var output string
 		for lines := bufio.NewScanner(stderr); lines.Scan(); {
 			if output += lines.Text() + "\n"; strings.TrimSpace(lines.Text()) == i.on {
-				cmd.Process.Signal(i.signal)
+				_ = cmd.Process.Signal(i.signal)
 			}
 		}
-		cmd.Wait()
+		_ = cmd.Wait()
 		if !strings.Contains(output, i.on) || cmd.ProcessState.ExitCode() > 0 && cmd.ProcessState.ExitCode() != cli.ExitInterrupted {
 			t.Fatalf("%v on %q: %v\n%s", i.signal, i.on, cmd.ProcessState, output)
 		}

@@ -41,7 +41,7 @@ const scriptsPage = `<!doctype html><meta charset="utf-8"><title>Scripts</title>
 
 // pageServer serves scriptsPage, and returns its address as a guest names it.
 func pageServer(t *testing.T) string {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, scriptsPage) }))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, scriptsPage) }))
 	t.Cleanup(server.Close)
 	return strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "host.sbx.internal", 1)
 }

@@ -76,7 +76,7 @@ func tokenServer(t *testing.T) string {
 		if r.Header.Get("Authorization") != buildToken {
 			w.WriteHeader(http.StatusForbidden)
 		}
-		io.WriteString(w, "private\n")
+		_, _ = io.WriteString(w, "private\n")
 	}))
 	t.Cleanup(server.Close)
 	return strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "host.sbx.internal", 1)
@@ -235,8 +235,8 @@ RUN --mount=type=cache,target=/c if [ -e /c/mark ]; then echo "found $(cat /c/ma
 		t.Fatal("sbxbuild did not start")
 	}
 	eventually(t, "the step is running", func() bool { return strings.Contains(screen.String(), "now running") })
-	killed.Process.Kill()
-	killed.Wait()
+	_ = killed.Process.Kill()
+	_ = killed.Wait()
 
 	n.fails("| found it", "sbxbuild", buildArgs(dir)...)
 	steps := filepath.Join(n.dirs.Builds(), "dockerfile")

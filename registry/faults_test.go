@@ -31,7 +31,7 @@ func readsOutliveEachFault(t *testing.T, p *place) {
 	}
 
 	// A transfer that keeps moving may break more often than a request may fail.
-	other := p.Site.NewPlace(t) // for counters that no abandoned request disturbs
+	other := p.NewPlace(t) // for counters that no abandoned request disturbs
 	other.Proxy.SetFaults(testserver.Sequence(nil, testserver.Truncate, testserver.Truncate, testserver.Truncate, testserver.Truncate))
 	other.Options.Attempts = 2
 	putBlob(t, other.Direct(t, "test"), data)

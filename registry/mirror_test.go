@@ -16,7 +16,7 @@ import (
 
 // addMirror gives p a mirror on the same site. In S3 it shares p's proxy.
 func addMirror(t *testing.T, p *place) *place {
-	m := p.Site.NewPlace(t)
+	m := p.NewPlace(t)
 	if p.Kind == storetest.S3 {
 		m.Proxy = p.Proxy
 	}

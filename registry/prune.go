@@ -114,7 +114,7 @@ func Remove(ctx context.Context, store Store, tagOrDigest string) (*PruneResult,
 		return nil, err
 	}
 	if !r.ref.IsLocal() || found[0].damage != nil {
-		return newPruneResult(), nil
+		return newPruneResult(), nil //nolint:nilerr // a damaged tag names nothing to collect
 	}
 	return (&collector{repo: r, grace: DefaultGrace}).run(ctx, func(all []tagged) digestSet {
 		if !slices.ContainsFunc(all, tagged.isNamed) {

@@ -227,7 +227,7 @@ func (x *extractor) replace(name string, create func(temp string) error) error {
 	}
 	temp := path.Join(path.Dir(name), ".partial-"+rand.Text())
 	// Also needed after a rename between two links to one file, which does nothing.
-	defer x.root.Remove(temp)
+	defer x.root.Remove(temp) //nolint:errcheck // it is gone once renamed
 	if err := create(temp); err != nil {
 		return err
 	}

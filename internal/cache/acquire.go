@@ -238,7 +238,7 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 func (a *acquisition) remember(e *entry) error {
 	// An export must not take the tag from a template that this host can run.
 	if a.opts.AnyPlatform && a.cache.recall(a.ref) != "" && a.opts.Accept(e.manifest.Template.Platform) != nil {
-		return nil
+		return nil //nolint:nilerr // the tag stays as it is
 	}
 	err := a.cache.remember(a.ref, e.manifest.Digest)
 	// These are found without the record, so a full disk need not stop them.

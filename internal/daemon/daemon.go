@@ -86,7 +86,7 @@ func Run(ctx context.Context, config Config) error {
 	stop(nil)
 	serving.Wait()
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // being asked to stop is the good end
+		return nil // being asked to stop is the good end
 	}
 	return fmt.Errorf("serving: %w", context.Cause(running))
 }

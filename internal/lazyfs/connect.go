@@ -100,7 +100,7 @@ func (p Place) socket() string { return filepath.Join(p.Dir, socketFile) }
 func (p Place) greet(ctx context.Context, fill bool) (*os.File, error) {
 	conn, err := unixsock.Dial(p.socket())
 	if err != nil {
-		return nil, nil //nolint:nilerr // the caller tries again
+		return nil, nil // the caller tries again
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()

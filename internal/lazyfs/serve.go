@@ -18,7 +18,7 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// ErrUnsound, from Pages.Fill, means that pages already served may be wrong.
+// ErrUnsound means, from Pages.Fill, that pages already served may be wrong.
 var ErrUnsound = errors.New("the template's files cannot be trusted")
 
 // Pages is a template whose files are being written.

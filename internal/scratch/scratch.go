@@ -41,7 +41,7 @@ func Claim(spareDir, template, dst string) error {
 func Stock(spareDir, template string) error {
 	var st unix.Stat_t
 	if spareDir == "" || unix.Stat(template, &st) != nil || st.Blocks*512 < small {
-		return nil //nolint:nilerr // Claim reports a missing template
+		return nil // Claim reports a missing template
 	}
 	if err := os.Mkdir(spareDir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err

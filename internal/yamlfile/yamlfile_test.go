@@ -56,7 +56,7 @@ func TestDecodes(t *testing.T) {
 
 func TestErrorsHaveTheirPlace(t *testing.T) {
 	for text, want := range map[string]string{
-		"name: a\nnmae: b":             `f.yaml:2: unknown key "nmae": did you mean "name"?`,
+		"name: a\nnmae: b":             `f.yaml:2: unknown key "nmae": did you mean "name"?`, //nolint:misspell // the mistake under test
 		"pool:\n  colour: red":         `f.yaml:2: pool: unknown key "colour": want one of every, size`,
 		"name: a\n\nNAME: b":           `f.yaml:3: "NAME" is already set on line 1`,
 		"pool:\n  size: 9":             `f.yaml:2: pool.size: "9" is not a whole number from 0 to 8`,

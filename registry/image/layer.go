@@ -131,7 +131,7 @@ type verifier struct {
 
 func (v *verifier) Read(p []byte) (int, error) {
 	n, err := v.ReadCloser.Read(p)
-	v.hash.Write(p[:n])
+	_, _ = v.hash.Write(p[:n])
 	v.read += int64(n)
 	var fault string
 	switch ended := errors.Is(err, io.EOF); {

@@ -38,7 +38,7 @@ func file(w *ext4.Writer, data []byte) *ext4.Node {
 
 func random(n int) []byte {
 	data := make([]byte, n)
-	rand.NewChaCha8([32]byte{byte(n)}).Read(data)
+	_, _ = rand.NewChaCha8([32]byte{byte(n)}).Read(data)
 	return data
 }
 

@@ -28,7 +28,7 @@ type Traffic struct {
 	PutBytes int64
 }
 
-// ReadBlob's error for a missing blob wraps fs.ErrNotExist.
+// ReadBlob wraps fs.ErrNotExist for a missing blob.
 func (s *Store) ReadBlob(ctx context.Context, d digest.Digest, offset, length int64) (io.ReadCloser, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

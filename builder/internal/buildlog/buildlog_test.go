@@ -21,10 +21,10 @@ func TestGuestOutputIsPlainAndMasked(t *testing.T) {
 	}
 	output := log.Live("warmup")
 	stdout, stderr := output.Stream(), output.Stream()
-	io.WriteString(stdout, "key made-up")
-	io.WriteString(stderr, "10%\r::error::\x1b[31mred\x1b[0m\x1b]0;title\a\r\n")
-	io.WriteString(stdout, "-secret\nmade-\x1b[1mup-secret\nno newline")
-	io.WriteString(log.Quiet("console").Stream(), "kernel line\n")
+	_, _ = io.WriteString(stdout, "key made-up")
+	_, _ = io.WriteString(stderr, "10%\r::error::\x1b[31mred\x1b[0m\x1b]0;title\a\r\n")
+	_, _ = io.WriteString(stdout, "-secret\nmade-\x1b[1mup-secret\nno newline")
+	_, _ = io.WriteString(log.Quiet("console").Stream(), "kernel line\n")
 	tail := output.Finish()
 	log.Close()
 
@@ -52,7 +52,7 @@ func TestProgressIsOneLine(t *testing.T) {
 func TestTailIsBounded(t *testing.T) {
 	output := buildlog.New(nil, nil).Live("start")
 	stream := output.Stream()
-	io.WriteString(stream, strings.Repeat("x", 1<<20))
+	_, _ = io.WriteString(stream, strings.Repeat("x", 1<<20))
 	if n := len(output.Finish()); n == 0 || n > 100<<10 {
 		t.Errorf("one long line left a tail of %d bytes", n)
 	}

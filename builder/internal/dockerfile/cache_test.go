@@ -34,12 +34,12 @@ func TestEachStepSaysWhyItIsNotCached(t *testing.T) {
 		sameKey bool
 	}{
 		{"nothing", func() {}, []string{cached, cached, cached}, true},
-		{"a time", func() { os.Chtimes(filepath.Join(p.dir, "app/a"), time.Now(), time.Unix(9, 0)) }, []string{cached, cached, cached}, true},
+		{"a time", func() { _ = os.Chtimes(filepath.Join(p.dir, "app/a"), time.Now(), time.Unix(9, 0)) }, []string{cached, cached, cached}, true},
 		{"comments", func() { p.write("Dockerfile", "# note\n\n"+dockerfile); p.write("unused", "x") }, []string{cached, cached, cached}, true},
 		{"a setting", func() { p.write("Dockerfile", dockerfile+"CMD x") }, []string{cached, cached, cached}, false},
 		{"content", func() { p.write("app/a", "B") }, []string{cached, "file app/a changed", earlier}, false},
-		{"a mode", func() { os.Chmod(filepath.Join(p.dir, "app/a"), 0o755) }, []string{cached, "file app/a changed", earlier}, false},
-		{"a name", func() { os.Rename(filepath.Join(p.dir, "app/a"), filepath.Join(p.dir, "app/b")) },
+		{"a mode", func() { _ = os.Chmod(filepath.Join(p.dir, "app/a"), 0o755) }, []string{cached, "file app/a changed", earlier}, false},
+		{"a name", func() { _ = os.Rename(filepath.Join(p.dir, "app/a"), filepath.Join(p.dir, "app/b")) },
 			[]string{cached, "file app/a was removed, file app/b was added", earlier}, false},
 		{"an argument", func() { p.opts.BuildArgs = map[string]string{"V": "2"} }, []string{cached, cached, "variable V changed"}, false},
 		{"a command", func() { p.write("Dockerfile", strings.Replace(dockerfile, "one 1", "one 2", 1)) }, []string{edited, earlier, earlier}, false},
@@ -189,7 +189,7 @@ func TestSecretsAreNeverKept(t *testing.T) {
 		p.write("Dockerfile", "FROM base\nRUN make one 1\n"+leak)
 		p.refused(ErrStep, "Dockerfile:3: ", "holds the secret token")
 	}
-	p.onRun = func(j job) { j.command.Stderr.Write([]byte("the token is " + secret)) }
+	p.onRun = func(j job) { _, _ = j.command.Stderr.Write([]byte("the token is " + secret)) }
 	p.write("Dockerfile", "FROM base\nRUN --mount=target=/src --mount=type=secret,id=token fail")
 	p.refused(ErrStep, "the token is ****")
 	p.equal("the secret is in the log", strings.Contains(p.log.String(), secret), false)
@@ -216,8 +216,8 @@ func TestCacheMountsLastUntilASecretGetsIn(t *testing.T) {
 			p.must(err)
 			defer drive.Close()
 			found := make([]byte, 4)
-			drive.ReadAt(found, volumeSize-1<<20)
-			drive.WriteAt([]byte(text), volumeSize-1<<20)
+			_, _ = drive.ReadAt(found, volumeSize-1<<20)
+			_, _ = drive.WriteAt([]byte(text), volumeSize-1<<20)
 			old = strings.Trim(string(found), "\x00")
 		}
 		p.write("Dockerfile", "FROM base\nRUN --mount=type=cache,target=/c echo "+text[:4])

@@ -188,7 +188,7 @@ func compressed(p *project, data []byte, writer func(io.Writer) (io.WriteCloser,
 	var out bytes.Buffer
 	w, err := writer(&out)
 	p.must(err)
-	w.Write(data)
+	_, _ = w.Write(data)
 	p.must(w.Close())
 	return out.String()
 }

@@ -55,7 +55,7 @@ func TestWriteBoundariesDoNotMatter(t *testing.T) {
 		var found error
 		masker, scanner := set.Mask(&out), set.Scanner()
 		for _, w := range writes {
-			io.WriteString(masker, w)
+			_, _ = io.WriteString(masker, w)
 			if found == nil {
 				_, found = io.WriteString(scanner, w)
 			}

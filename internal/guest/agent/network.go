@@ -43,7 +43,7 @@ func (n *network) configure() error {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "sbxagent: only loopback works: the guest kernel lacks CONFIG_TUN")
-		return nil //nolint:nilerr // a guest is of use without it
+		return nil // a guest is of use without it
 	}
 	if err := setFlags(fd, unix.TUNSETIFF, interfaceName, unix.IFF_TAP|unix.IFF_NO_PI); err != nil {
 		return fmt.Errorf("making %s: %w", interfaceName, err)

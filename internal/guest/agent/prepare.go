@@ -146,7 +146,7 @@ func ownIfChanged(dir string, m wire.Mount) error {
 func (ms *mounts) mountDrive(m wire.Mount, dir string) error {
 	const flags, options = unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"
 	var err error = unix.EROFS
-	if wholeDrive := dir == m.Target; !m.Overlay && !(m.ReadOnly && wholeDrive) {
+	if wholeDrive := dir == m.Target; !m.Overlay && (!m.ReadOnly || !wholeDrive) {
 		err = mountAt(m.Device, dir, "ext4", flags, options)
 	}
 	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EACCES) {

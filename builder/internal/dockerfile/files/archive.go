@@ -58,13 +58,13 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 	raw := io.TeeReader(file, digester.Hash())
 	plain, err := Decompress(raw)
 	if err != nil {
-		return false, nil //nolint:nilerr // not an archive, so it is copied as it is
+		return false, nil // not an archive, so it is copied as it is
 	}
 	defer plain.Close()
 	archive := tar.NewReader(plain)
 	first, err := archive.Next()
 	if err != nil {
-		return false, nil //nolint:nilerr // as above
+		return false, nil // as above
 	}
 	if err := w.extract(ctx, archive, first, dest); err != nil {
 		return true, fmt.Errorf("unpacking %s: %w", source.Name[1:], err)

@@ -29,7 +29,7 @@ func TestEvictionTakesTheLeastRecentlyUsedAndSparesRunningBuilds(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		os.Chtimes(path, time.Time{}, time.Now().Add(-time.Duration(age+1)*time.Hour))
+		_ = os.Chtimes(path, time.Time{}, time.Now().Add(-time.Duration(age+1)*time.Hour))
 		held[key] = path
 	}
 	other.Find(Drives, "oldest")
@@ -50,8 +50,8 @@ func TestWhatAKilledBuildWasWritingIsNeitherFoundNorKept(t *testing.T) {
 	dir := t.TempDir()
 	killed := open(t, dir)
 	errKilled := errors.New("killed")
-	killed.File(Drives, "key", func(path string) error {
-		os.WriteFile(path, []byte("half"), 0o600)
+	_, _ = killed.File(Drives, "key", func(path string) error {
+		_ = os.WriteFile(path, []byte("half"), 0o600)
 		next := open(t, dir)
 		defer next.Close()
 		if _, found := next.Find(Drives, "key"); found {
@@ -76,7 +76,7 @@ func TestATruncatedLayerIsAMiss(t *testing.T) {
 	if got, found, _ := c.FindLayer(t.Context(), "key"); !found || !got.Empty() {
 		t.Fatalf("got %+v, %t; want the empty layer", got, found)
 	}
-	os.Truncate(l.path, 3)
+	_ = os.Truncate(l.path, 3)
 	if _, found, _ := c.FindLayer(t.Context(), "key"); found {
 		t.Error("a truncated layer was found")
 	}
