@@ -166,7 +166,7 @@ func TestKilledServerIsNoticedAndReplaced(t *testing.T) {
 	for range 2 {
 		lease := n.lease(ref, noFill)
 		requirePage(t, lease, tpl, snapshotfmt.FileMemory, 3)
-		check(syscall.Kill(serverOf(t, tpl), syscall.SIGKILL))
+		check(syscall.Kill(n.server(t), syscall.SIGKILL))
 		if text := must(io.ReadAll(lease.Watch)); len(text) > 0 {
 			t.Errorf("the watch gave %q", text)
 		}
@@ -181,17 +181,16 @@ func TestKilledServerIsNoticedAndReplaced(t *testing.T) {
 	})
 }
 
-// serverOf finds the server among this process's children.
-func serverOf(t *testing.T, tpl *snapshottest.Template) int {
-	for _, list := range must(filepath.Glob("/proc/self/task/*/children")) {
-		children, _ := os.ReadFile(list)
-		for pid := range strings.FieldsSeq(string(children)) {
-			if cmdline, _ := os.ReadFile("/proc/" + pid + "/cmdline"); bytes.Contains(cmdline, []byte(tpl.Digest)) {
-				return must(strconv.Atoi(pid))
-			}
+// server finds the node's server by the lock that it holds. Its arguments would
+// also match an earlier test's server that is still ending.
+func (n *node) server(t *testing.T) int {
+	for _, fd := range must(filepath.Glob("/proc/[0-9]*/fd/*")) {
+		file, _ := os.Readlink(fd)
+		if strings.HasPrefix(file, n.dirs.Cache) && filepath.Base(file) == "lazy.lock" {
+			return must(strconv.Atoi(strings.Split(fd, "/")[2]))
 		}
 	}
-	t.Skip("this kernel does not list a process's children")
+	t.Fatal("no server is running")
 	return 0
 }
 
