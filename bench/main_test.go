@@ -3,7 +3,6 @@ package bench
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"flag"
 	"fmt"
 	"os"
@@ -12,7 +11,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/testbin"
 )
 
@@ -47,17 +45,8 @@ func setUp() error {
 	if workDir, err = os.MkdirTemp("", "sbx-bench-"); err != nil {
 		return err
 	}
-	if binDir, err = testbin.Build(workDir); err != nil {
-		return err
-	}
-	kernel, err := kerneltest.Find(context.Background())
-	if err != nil {
-		return err
-	}
-	if err := os.Setenv("SBX_KERNEL", kernel.Path); err != nil {
-		return err
-	}
-	return testbin.Isolate(workDir)
+	binDir, err = testbin.SetUp(workDir)
+	return err
 }
 
 // tool prepares sbxbuild or sbxpull, with home as its $SBX_HOME.

@@ -1,12 +1,10 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/testbin"
 )
 
@@ -39,17 +37,8 @@ func setUp() (err error) {
 	if sharedDir, err = os.MkdirTemp("", "sbx-e2e-"); err != nil {
 		return err
 	}
-	if binDir, err = testbin.Build(sharedDir); err != nil {
-		return err
-	}
-	kernel, err := kerneltest.Find(context.Background())
-	if err != nil {
-		return err
-	}
-	if err := os.Setenv("SBX_KERNEL", kernel.Path); err != nil {
-		return err
-	}
-	return testbin.Isolate(sharedDir)
+	binDir, err = testbin.SetUp(sharedDir)
+	return err
 }
 
 // skipInLab is for tests whose guests are too heavy for two layers of emulation.

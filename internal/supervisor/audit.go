@@ -6,7 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
+	"github.com/sbxkit/sbxkit/internal/flock"
 )
 
 // maxAuditLog is the size at which the default log replaces its one predecessor.
@@ -32,7 +32,7 @@ func (a auditLog) Write(line []byte) (int, error) {
 		return 0, err
 	}
 	n, err := f.Write(line)
-	if info, e := f.Stat(); a.rotate && e == nil && info.Size() > maxAuditLog && unix.Flock(int(f.Fd()), unix.LOCK_EX) == nil {
+	if info, e := f.Stat(); a.rotate && e == nil && info.Size() > maxAuditLog && flock.Lock(f, flock.Exclusive) == nil {
 		// Another sandbox may have rotated it while this one waited.
 		if current, e := os.Stat(a.path); e == nil && os.SameFile(info, current) {
 			err = errors.Join(err, os.Rename(a.path, a.path+".1"))

@@ -2,14 +2,32 @@
 package testbin
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+
+	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
 )
 
-// Build returns a directory that holds sbxbuild, sbxpull and sbxagent: dir, into
+// SetUp returns a directory with the tools, and gives this process and its
+// children a guest kernel and an isolated environment. dir is an empty directory.
+func SetUp(dir string) (string, error) {
+	bin, err := build(dir)
+	if err != nil {
+		return "", err
+	}
+	kernel, err := kerneltest.Find(context.Background())
+	if err != nil {
+		return "", err
+	}
+	return bin, errors.Join(os.Setenv("SBX_KERNEL", kernel.Path), isolate(dir))
+}
+
+// build returns a directory that holds sbxbuild, sbxpull and sbxagent: dir, into
 // which it builds them, or $SBX_TEST_BIN, since compiling in the lab takes minutes.
-func Build(dir string) (string, error) {
+func build(dir string) (string, error) {
 	if prebuilt := os.Getenv("SBX_TEST_BIN"); prebuilt != "" {
 		return prebuilt, nil
 	}
@@ -19,9 +37,9 @@ func Build(dir string) (string, error) {
 	return dir, nil
 }
 
-// Isolate keeps this process and its children from the user's credentials and
+// isolate keeps this process and its children from the user's credentials and
 // proxies, from any metadata service, and from a CI system's own files.
-func Isolate(emptyDir string) error {
+func isolate(emptyDir string) error {
 	for _, name := range []string{
 		"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy",
 		"AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "GITHUB_STEP_SUMMARY", "SBX_AGENT",

@@ -10,8 +10,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/lazyfs"
 )
 
@@ -80,13 +79,13 @@ func Lock(ctx context.Context, path string, waiting func()) (*os.File, error) {
 		return nil, err
 	}
 	for {
-		err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		err := flock.Lock(file, flock.TryExclusive)
 		if err == nil {
 			return file, nil
 		}
-		if !errors.Is(err, unix.EWOULDBLOCK) || ctx.Err() != nil {
+		if !errors.Is(err, flock.ErrHeld) || ctx.Err() != nil {
 			file.Close()
-			return nil, &os.PathError{Op: "locking", Path: path, Err: cmp.Or(context.Cause(ctx), err)}
+			return nil, cmp.Or(context.Cause(ctx), err)
 		}
 		if waiting != nil {
 			waiting()
