@@ -158,7 +158,7 @@ func TestOneRecipeOverAnyBase(t *testing.T) {
 	t.Parallel()
 	dir := smallRecipe(t, "replaced", "network: none\nwarmup: [echo, warm]\ncheck: [echo, checked]", nil)
 	for name, image := range map[string]func(*testing.T) string{
-		"Debian": func(t *testing.T) string { return baseImage(t, "minimal") }, "busybox": busyboxImage, "musl": muslImage,
+		"Debian": func(t *testing.T) string { return baseImage(t, "terminal") }, "busybox": busyboxImage, "musl": muslImage,
 	} {
 		t.Run(name, func(t *testing.T) {
 			skipInLab(t, "the image makes no difference to the VMM")

@@ -164,7 +164,7 @@ func TestChromium(t *testing.T) {
 		assertContains(t, n.in(t).sh(b.id, "fc-list :lang=ar family"), family)
 	})
 	t.Run("found a font cache", func(t *testing.T) {
-		assertEqual(t, "caches of its own", n.in(t).sh(b.id, "ls ~/.cache/fontconfig/*cache* 2>/dev/null; test -n \"$(ls /var/cache/fontconfig/*cache*)\""), "")
+		assertEqual(t, "caches of its own", n.in(t).sh(b.id, "ls ~/.cache/fontconfig/*cache* 2>/dev/null || true; test -n \"$(ls /var/cache/fontconfig/*cache*)\""), "")
 	})
 	t.Run("is sandboxed", func(t *testing.T) {
 		status := n.in(t).sh(b.id, `p=$(pgrep -nf -- '--type=rendere[r]'); cat /proc/$p/status
