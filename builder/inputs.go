@@ -15,7 +15,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/machine"
 	"github.com/sbxkit/sbxkit/internal/platform"
 	"github.com/sbxkit/sbxkit/internal/version"
-	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
@@ -145,5 +144,5 @@ func (b *build) lastBuild(ctx context.Context) (none packed) {
 	if whole(ctx, store, last.Manifest.Blobs()) != nil {
 		return none
 	}
-	return packed{variants[0].Manifest, []registry.Store{store}}
+	return packed{manifest: variants[0].Manifest, store: store}
 }

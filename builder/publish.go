@@ -20,7 +20,8 @@ import (
 // packed is a template, and the stores that hold its blobs between them.
 type packed struct {
 	manifest []byte
-	stores   []registry.Store
+	store    registry.Store
+	base     registry.Store // or nil
 }
 
 // pack writes the snapshot's blobs to a store in the work directory, so that a
@@ -43,10 +44,10 @@ func (b *build) pack(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		b.packed = packed{template.Manifest, []registry.Store{staging}}
+		b.packed = packed{manifest: template.Manifest, store: staging}
 		stage.Note = units.FormatSize(template.Stats.Total)
 		if base != nil {
-			b.packed.stores = append(b.packed.stores, b.base.store)
+			b.packed.base = b.base.store
 			stage.Note += fmt.Sprintf(", of which %s is new", units.FormatSize(template.Stats.New))
 		}
 		if err := b.describe(ctx, staging, template.Manifest); err != nil {
@@ -121,7 +122,7 @@ func (b *build) publish(ctx context.Context, ref registry.Ref, bar *progress.Bar
 	if err != nil {
 		return nil, err
 	}
-	options := registry.PublishOptions{From: b.packed.stores, Signer: b.opts.Signer, Replace: b.opts.Replace}
+	options := registry.PublishOptions{From: []registry.Store{b.packed.store}, Base: b.packed.base, Signer: b.opts.Signer, Replace: b.opts.Replace}
 	finish := func() {}
 	if bar != nil {
 		options.Progress, finish = bar.Update, bar.Finish
@@ -153,7 +154,7 @@ func (b *build) verifyBuild(ctx context.Context, ref registry.Ref) error {
 // reuse lets the last build stand, and does for it what else was asked.
 func (b *build) reuse(ctx context.Context) error {
 	b.result.Unchanged = true
-	if err := b.describe(ctx, b.packed.stores[0], b.packed.manifest); err != nil {
+	if err := b.describe(ctx, b.packed.store, b.packed.manifest); err != nil {
 		return err
 	}
 	b.log.Printf("    nothing has changed since the build of %s (--no-cache builds again)", b.result.Config.Created.Local().Format(time.DateTime))

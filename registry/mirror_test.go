@@ -97,6 +97,9 @@ func tagsComeFromTheOrigin(t *testing.T, p *place) {
 	if !strings.Contains(log.String(), "may be out of date") {
 		t.Errorf("no warning in:\n%s", &log)
 	}
+	// A copy may be signed, so it never takes a mirror's word.
+	_, err = registry.Copy(t.Context(), storetest.Open(t, "file://"+t.TempDir()+"/test", registry.Options{}), "v", store, "v", registry.PublishOptions{})
+	wantError(t, err, registry.ErrTemporary)
 }
 
 func proxyAndHeadersApply(t *testing.T, p *place) {

@@ -3,6 +3,7 @@ package registry
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/opencontainers/go-digest"
 
@@ -14,6 +15,9 @@ import (
 type PublishOptions struct {
 	// From are the stores that hold the blobs, in order of preference.
 	From []Store
+	// Base, if not nil, holds the blobs that were inherited. The local store does
+	// not download those from another store, but reads them there on demand.
+	Base Store
 	// Signer, if not nil, signs the template under the destination's name.
 	Signer *sign.PrivateKey
 	// Replace drops the variants for other hosts that the tag holds. In the
@@ -53,10 +57,7 @@ type Result struct {
 // Publish stores a template and points tag at it, beside any variants for other
 // hosts. The tag is written last, after all else has been read back, so it
 // names a whole template wherever Publish stops. With no tag, the template gets
-// only the tag of its build.
-//
-// The local store does not download blobs that are only in remote stores of
-// opts.From, but reads them from there on demand. It keeps its last few builds.
+// only the tag of its build. The local store keeps only its last few builds.
 func Publish(ctx context.Context, dst Store, tag string, manifest []byte, opts PublishOptions) (*Result, error) {
 	if _, err := newVariant(manifest); err != nil {
 		return nil, err
@@ -66,7 +67,9 @@ func Publish(ctx context.Context, dst Store, tag string, manifest []byte, opts P
 		return nil, err
 	}
 	p := newPush(dst, tag, opts)
-	p.borrow = dst.Ref().IsLocal()
+	if p.borrow = dst.Ref().IsLocal(); opts.Base != nil {
+		p.lender = opts.Base.repository()
+	}
 	g, err := p.dst.graphOf(ctx, m)
 	if err != nil {
 		return nil, err
@@ -78,7 +81,8 @@ func Publish(ctx context.Context, dst Store, tag string, manifest []byte, opts P
 // It takes the signatures along, and always copies every blob that dst lacks.
 func Copy(ctx context.Context, dst Store, tag string, src Store, tagOrDigest string, opts PublishOptions) (*Result, error) {
 	source := src.repository()
-	g, err := source.template(ctx, tagOrDigest)
+	// No mirror says what a tag names: the answer may be signed.
+	g, err := source.origin().template(ctx, tagOrDigest)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +109,7 @@ type push struct {
 
 func newPush(dst Store, tag string, opts PublishOptions) *push {
 	p := &push{PublishOptions: opts, writer: newWriter(dst), tag: tag}
-	for _, source := range opts.From {
+	for _, source := range append(slices.Clone(opts.From), opts.Base) {
 		if source != nil {
 			p.from = append(p.from, source.repository())
 		}

@@ -98,13 +98,18 @@ func localTemplatesBorrowInheritedPacks(t *testing.T, p *place) {
 	}
 	_, err := registry.Publish(t.Context(), local, "dev", builds[1].Manifest, registry.PublishOptions{})
 	wantError(t, err, registry.ErrNotFound, "inherited")
-	result := must(registry.Publish(t.Context(), local, "dev", builds[1].Manifest, registry.PublishOptions{From: []registry.Store{base}}))(t)
+	result := must(registry.Publish(t.Context(), local, "dev", builds[1].Manifest, registry.PublishOptions{Base: base}))(t)
 	if p.Kind != storetest.Dir && (result.Uploaded != 0 || result.Borrowed == 0) {
 		t.Fatalf("the local store downloaded %d bytes and borrowed %d", result.Uploaded, result.Borrowed)
 	}
 	wantTag(t, local, "dev", builds[1].Digest)
 	must(local.StatBlob(t.Context(), inherited))(t)
 	must(registry.Publish(t.Context(), local, "again", builds[1].Manifest, registry.PublishOptions{}))(t)
+
+	// A build's staging store is about to be deleted, and may be on another filesystem.
+	second := storetest.Open(t, "test", registry.Options{LocalDir: t.TempDir()})
+	result = must(registry.Publish(t.Context(), second, "dev", builds[1].Manifest, registry.PublishOptions{From: []registry.Store{builds[1].source, base}}))(t)
+	wantEqual(t, "bytes left in a store that is not the base", result.Borrowed, 0)
 
 	elsewhere := storetest.Open(t, "file://"+t.TempDir()+"/test", registry.Options{})
 	must(registry.Copy(t.Context(), elsewhere, "v", local, "dev", registry.PublishOptions{}))(t)

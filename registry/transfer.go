@@ -53,6 +53,7 @@ type transfer struct {
 	dst      *repository
 	from     []*repository
 	borrow   bool
+	lender   *repository
 	progress func(done, total int64)
 
 	mu          sync.Mutex
@@ -112,7 +113,7 @@ func (t *transfer) places() string {
 
 func (t *transfer) bringFrom(ctx context.Context, source *repository, desc ocispec.Descriptor) error {
 	holder := source.holder(ctx, desc.Digest)
-	if t.borrow && !holder.ref.IsLocal() {
+	if lends := source == t.lender || holder != source; t.borrow && lends && !holder.ref.IsLocal() {
 		if _, err := holder.StatBlob(ctx, desc.Digest); err != nil {
 			return &sourceError{source.explainLender(holder, err)}
 		}

@@ -23,6 +23,8 @@ type writer struct {
 	dst    *repository
 	from   []*repository
 	borrow bool
+	// lender is the one of from in which blobs may stay.
+	lender *repository
 	lease  *lease
 }
 
@@ -45,7 +47,7 @@ func (w *writer) put(ctx context.Context, g *graph, result *Result, progress fun
 	if err := w.lease.protect(ctx, g.digests.list()...); err != nil {
 		return err
 	}
-	t := &transfer{dst: w.dst, from: w.from, borrow: w.borrow, result: result, progress: progress}
+	t := &transfer{dst: w.dst, from: w.from, borrow: w.borrow, lender: w.lender, result: result, progress: progress}
 	if w.borrow {
 		t.from = append(slices.Clone(w.from), w.dst) // for what it has borrowed before
 	}
