@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test tools lint unit e2e lab soak bench
+.PHONY: build demo test tools lint unit e2e lab soak soak-host soak-race soak-lab bench bench-jailer
 
 build:
 	go build -o bin/ ./cmd/...
@@ -21,10 +21,11 @@ tools:
 lint: tools
 	go vet -tags soak ./...
 	golangci-lint run
+	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
 
 unit: tools
-	go test -race -timeout 20m $(UNITS)
+	GORACE=atexit_sleep_ms=0 go test -race -timeout 10m $(UNITS)
 
 e2e: tools build
 	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 30m ./e2e
@@ -35,10 +36,30 @@ lab: tools build
 	go test -c -o bin/e2e.test ./e2e
 	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 40m || [ $$? = 77 ]
 
-soak: tools
+soak: soak-host soak-race soak-lab
+
+soak-host: tools
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
+
+# Supervisors and page servers have no terminal, so their reports go to files.
+# The agent must stay static.
+soak-race: tools
+	rm -rf bin/race
+	go build -race -o bin/race/ ./cmd/sbxbuild ./cmd/sbxpull
+	go build -o bin/race/ ./cmd/sbxagent
+	GORACE="atexit_sleep_ms=0 log_path=$(CURDIR)/bin/race/report" SBX_TEST_BIN=$(CURDIR)/bin/race \
+		go test -race -count=1 -skip Chromium -timeout 1h ./e2e
+	! grep -s '' bin/race/report.*
+
+soak-lab: tools build
+	go test -tags soak -c -o bin/soak.test ./e2e
+	cd e2e && SBX_LAB_ALL=1 SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/soak.test -test.v -test.timeout 4h \
+		-test.skip 'TestSoak(Claim|Build|Interrupts)' || [ $$? = 77 ]
 
 BENCH = .
 bench:
 	scripts/install-tools bench
 	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 3h ./bench
+
+bench-jailer:
+	scripts/test-firecracker -test.run='^$$' -test.bench=Lab -test.benchtime=9x

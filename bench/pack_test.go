@@ -107,7 +107,7 @@ func BenchmarkPackWithOnePackageMore(b *testing.B) {
 		template, stats = packInto(b, dir, bundle, opts)
 		opts.Base = loadBase(b, template)
 	}
-	compareSizes(b, "Upload for one package more", stats.New, "the package as tar.zst", sizeOf(b, added), noTarget)
+	compareSizes(b, "Upload for one package more", stats.New, "the package as tar.zst", sizeOf(b, added), 1.1)
 }
 
 type archiveLayer string
@@ -137,8 +137,8 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 	var pack, unpack time.Duration
 	boundHeap(b, "Peak heap, pack and unpack at ten times the size", units.GiB, func() { template, pack, unpack = measure(big) })
 	_, packOne, unpackOne := measure(one.bundle)
-	compareTimes(b, "Pack at ten times the size", pack, "ten of Chromium", 10*packOne, noTarget)
-	compareTimes(b, "Unpack at ten times the size", unpack, "ten of Chromium", 10*unpackOne, noTarget)
+	compareTimes(b, "Pack at ten times the size", pack, "ten of Chromium", 10*packOne, 1.1)
+	compareTimes(b, "Unpack at ten times the size", unpack, "ten of Chromium", 10*unpackOne, 1.1)
 	layers := len(template.Manifest.Layers)
 	bound(b, "Its layers", strconv.Itoa(layers), strconv.Itoa(snapshotfmt.MaxLayers), layers <= snapshotfmt.MaxLayers)
 }

@@ -171,7 +171,7 @@ func TestInterruptedBuilds(t *testing.T) {
 func interruptBuilds(t *testing.T, interruptions []interruption) {
 	n, ref := newNode(t), "file://"+t.TempDir()+"/demo:latest"
 	dir := smallRecipe(t, busyboxImage(t), "start: sleep 1h\nready: true\nwarmup: echo warming; sleep 0.2\ncheck: echo checking; sleep 0.2", nil)
-	args := buildArgs(dir, "--push", ref, "--no-cache")
+	args := buildArgs(dir, "--push", ref, "--no-cache", "--verify", "--clones", "2")
 	for _, i := range interruptions {
 		cmd := n.command("sbxbuild", args...)
 		stderr, err := cmd.StderrPipe()

@@ -9,7 +9,7 @@ import (
 
 func TestSoakInterruptsAtEveryStage(t *testing.T) {
 	var interruptions []interruption
-	for _, stage := range []string{"inputs", "rootfs", "boot", "start", "ready", "warmup", "snapshot", "rehearsal", "pack", "store", "push"} {
+	for _, stage := range []string{"inputs", "rootfs", "boot", "start", "ready", "warmup", "snapshot", "rehearsal", "pack", "store", "push", "pull", "verify"} {
 		interruptions = append(interruptions, interruption{syscall.SIGTERM, "==> " + stage}, interruption{syscall.SIGKILL, "==> " + stage})
 	}
 	interruptBuilds(t, interruptions)

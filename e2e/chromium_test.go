@@ -20,10 +20,14 @@ import (
 	"github.com/chromedp/chromedp/remote"
 )
 
-const chromiumInLab = "Chromium takes hours under two layers of emulation"
+func skipChromiumInLab(t *testing.T) {
+	if inLab {
+		t.Skip("Chromium takes hours under two layers of emulation")
+	}
+}
 
 var chromiumTemplate = &sharedTemplate{name: "chromium", recipe: func(t *testing.T) (string, []string) {
-	skipInLab(t, chromiumInLab)
+	skipChromiumInLab(t)
 	return "../templates/chromium", []string{"--from", baseImage(t, "chromium")}
 }}
 
@@ -195,7 +199,7 @@ func TestChromium(t *testing.T) {
 
 func TestChromiumWithoutUserNamespacesShowsItsOwnError(t *testing.T) {
 	t.Parallel()
-	skipInLab(t, chromiumInLab)
+	skipChromiumInLab(t)
 	dir := writeTree(t, map[string]string{"template.yaml": "name: unfit\nfrom: " + baseImage(t, "chromium") + `
 network: none
 start: |

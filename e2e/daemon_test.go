@@ -173,25 +173,6 @@ func TestDaemonAfterACrash(t *testing.T) {
 	assertEqual(t, "the killed sandbox", must1(d.Sandbox(t.Context(), lost.ID()))(t).Info().State, host.StateFailed)
 }
 
-func TestPoolInTheCallersProcess(t *testing.T) {
-	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
-	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
-	defer pool.Close()
-	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
-	_, err := pool.Claim(ctx, host.StartOptions{Allow: []string{"not a host"}})
-	assertIs(t, err, host.ErrInvalidOption)
-	_, err = pool.ClaimWarm(ctx, "sha256:other", host.StartOptions{})
-	assertIs(t, err, host.ErrNotWarm)
-	assertEqual(t, "waiting after refused claims", pool.Status().Idle, 1)
-
-	s := must1(pool.Claim(ctx, host.StartOptions{}))(t)
-	pool.Close()
-	assertEqual(t, "hits", pool.Status().Hits, 1)
-	assertEqual(t, "after the pool has closed", n.sh(s.ID(), "hostname"), s.ID())
-	must(t, s.Stop(ctx))
-	n.assertNoSandboxes()
-}
-
 func TestCLIUsesTheDaemon(t *testing.T) {
 	n, ref := newNode(t), busybox.ref(t)
 	d := n.serve(ref, 1, "--lazy")

@@ -197,7 +197,7 @@ func TestARunStepThatFailsSaysHow(t *testing.T) {
 			want: []string{"exited with status 7", "its last output:\n", "\n  | offline", "user found a clue"},
 		},
 		{name: "a hang", run: "echo waiting; sleep 1h", flags: []string{"--step-timeout", "5s"}, want: []string{"still running after 5s"}},
-		{name: "memory", run: `awk 'BEGIN { for (;;) kept[i++] = sprintf("%1000000s", i) }'`, want: []string{"ran out of memory", "now 192 MiB"}},
+		{name: "memory", run: "fallocate -l 90M /dev/shm/ballast; dd if=/dev/zero of=/dev/null bs=100M count=1", want: []string{"ran out of memory", "now 192 MiB"}},
 		{name: "disk", run: "dd if=/dev/zero of=big bs=1M", want: []string{"ran out of disk space", "now 32 MiB", "No space left"}},
 		{
 			name: "a secret", run: "--mount=type=secret,id=token,env=TOKEN echo $TOKEN > .netrc",
@@ -245,4 +245,25 @@ RUN --mount=type=cache,target=/c if [ -e /c/mark ]; then echo "found $(cat /c/ma
 	}
 	volumes, _ := filepath.Glob(steps + "/*/volumes/*")
 	testimage.Fsck(t, volumes[0])
+}
+
+func TestAptInstallsInARunStep(t *testing.T) {
+	t.Parallel()
+	skipInLab(t, "apt takes minutes there")
+	repo := writeTree(t, map[string]string{
+		"kit/DEBIAN/control": "Package: kit\nVersion: 1\nArchitecture: all\nMaintainer: sbxkit\nDescription: a test\n",
+		"kit/usr/bin/kit":    "#!/bin/sh\necho installed\n",
+	})
+	must(t, exec.Command("sh", "-ec", `cd "$0"; dpkg-deb --root-owner-group --build kit
+		{ cat kit/DEBIAN/control; echo "Filename: ./kit.deb"; echo "Size: $(stat -c %s kit.deb)"; echo "SHA256: $(sha256sum <kit.deb | cut -c-64)"; } >Packages`, repo).Run())
+	server := httptest.NewServer(http.FileServer(http.Dir(repo)))
+	defer server.Close()
+	address := strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "host.sbx.internal", 1)
+	dir := writeTree(t, map[string]string{
+		"template.yaml": "name: apt\ndockerfile: Dockerfile\nmemory: 512MiB\nnetwork: ['" + address + "']\ncheck: [kit]\n",
+		"Dockerfile": "FROM " + baseImage(t, "terminal") + `
+RUN rm -rf /etc/apt/sources.list.d/* && echo "deb [trusted=yes] http://` + address + `/ ./" > /etc/apt/sources.list && \
+    apt-get update && apt-get install -y kit`,
+	})
+	assertContains(t, newNode(t).build(dir).stderr, "Setting up kit", "check | installed")
 }

@@ -8,7 +8,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/testimage"
 	"github.com/sbxkit/sbxkit/internal/volume"
 )
@@ -105,7 +107,8 @@ func TestStateVolume(t *testing.T) {
 	n, ref := newNode(t), busybox.ref(t)
 	first := n.start(ref, "--state", "alpha", "--state-size", "128MiB").ID
 	n.sh(first, `echo alphas-own-words >/state/note`) // only the stop flushes it
-	n.fails("in use", "sbxpull", "start", ref, "--state", "alpha")
+	_, err := n.host().Start(t.Context(), ref, host.StartOptions{State: "alpha"})
+	assertIs(t, err, host.ErrVolumeInUse)
 	n.fails("in use", "sbxpull", "state", "rm", "alpha")
 	n.ok("sbxpull", "stop", first)
 
@@ -113,6 +116,17 @@ func TestStateVolume(t *testing.T) {
 	got := n.sh(other, `echo betas-own-words >/state/note; sync; head -c 16777216 /dev/vdd | tr -d '\0' | grep -o '[a-z]*-own-words' | sort -u`, "-u", "root")
 	assertEqual(t, "the raw drive, as root", got, "betas-own-words")
 	n.ok("sbxpull", "stop", other)
+
+	for how, end := range map[string]func(*host.Sandbox) error{
+		"ttl":    func(s *host.Sandbox) error { return s.SetTTL(t.Context(), time.Millisecond) },
+		"signal": func(s *host.Sandbox) error { return syscall.Kill(s.Info().PID, syscall.SIGTERM) },
+	} {
+		s := must1(n.host().Start(t.Context(), ref, host.StartOptions{State: "beta"}))(t)
+		n.sh(s.ID(), "echo unsynced >/state/"+how)
+		_ = end(s) // it may be gone before it answers
+		_ = s.Wait(t.Context())
+	}
+	assertEqual(t, "after other ends", n.ok("sbxpull", "run", ref, "--state", "beta", "--", "cat", "/state/ttl", "/state/signal").stdout, "unsynced\nunsynced\n")
 
 	// Killed in the middle of writing, it is whole, with all that was synced.
 	second := n.start(ref, "--state", "alpha")

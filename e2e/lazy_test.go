@@ -169,3 +169,15 @@ func TestSyncInspectAndGC(t *testing.T) {
 	n.ok("sbxpull", "stop", sandbox.ID)
 	eventually(t, "gc removes it", func() bool { return strings.Contains(n.ok("sbxpull", "gc", "--all").stdout, "removed") })
 }
+
+func TestACloneOutlivesItsPrunedBuild(t *testing.T) {
+	t.Parallel()
+	n, repo := newNode(t), "file://"+t.TempDir()+"/app"
+	n.ok("sbxbuild", "copy", coldData.ref(t), repo+":latest")
+	sandbox := n.start(repo + ":latest")
+	n.ok("sbxbuild", "copy", busybox.ref(t), repo+":latest")
+	n.ok("sbxpull", "pull", repo+":latest")
+	assertContains(t, n.ok("sbxbuild", "prune", repo, "--keep-last", "1", "--grace", "0s").stdout, "deleted 1 of 2 builds")
+	n.ok("sbxpull", "gc", "--all")
+	assertContains(t, n.sh(sandbox.ID, readColdData), "OK")
+}

@@ -41,10 +41,10 @@ func setUp() (err error) {
 	return err
 }
 
-// skipInLab is for tests whose guests are too heavy for two layers of emulation.
+// skipInLab is for tests that take minutes under two layers of emulation.
 func skipInLab(t *testing.T, why string) {
 	t.Helper()
-	if inLab {
-		t.Skip("not run in the lab: " + why)
+	if inLab && os.Getenv("SBX_LAB_ALL") == "" {
+		t.Skip("run in the lab only by `make soak`: " + why)
 	}
 }

@@ -53,6 +53,7 @@ func busyboxImage(t *testing.T) string {
 }
 
 // busybox runs as "user" in /home/user, and serves "served\n" on loopback port 8080.
+// Its clock read 2001 at the snapshot.
 var busybox = &sharedTemplate{name: "busybox", recipe: func(t *testing.T) (string, []string) {
 	return writeTree(t, map[string]string{"template.yaml": `
 name: busybox
@@ -62,7 +63,7 @@ memory: 192MiB
 disk: 256MiB
 start: [httpd, -f, -p, "127.0.0.1:8080", -h, /srv]
 ready: {tcp: 8080}
-warmup: echo warm > /tmp/warmed
+warmup: {run: "date -s 2001-01-01 && echo warm > /tmp/warmed && chown user /tmp/warmed", user: root}
 check: [grep, -q, warm, /tmp/warmed]
 `}), nil
 }}

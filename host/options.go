@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -12,8 +13,11 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/project"
 	"github.com/sbxkit/sbxkit/internal/secret"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/volume"
 )
 
 // ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.
@@ -157,7 +161,7 @@ func (o StartOptions) Bind() (StartOptions, error) {
 		}
 		o.Secrets[i] = Secret(bound)
 	}
-	return o, nil
+	return o, invalid(errors.Join(o.checkPaths(), o.checkSize()))
 }
 
 func (o StartOptions) validate() error {
@@ -171,6 +175,11 @@ func (o StartOptions) validate() error {
 	case o.TTL < 0:
 		return fmt.Errorf("the time-to-live %v is negative", o.TTL)
 	}
+	if o.State != "" {
+		if err := volume.CheckName(o.State); err != nil {
+			return err
+		}
+	}
 	seen := map[string]bool{}
 	for _, s := range o.Secrets {
 		if err := secret.Spec(s).Validate(); err != nil {
@@ -182,6 +191,39 @@ func (o StartOptions) validate() error {
 		seen[s.ID] = true
 	}
 	return errors.Join(checkEnv(o.Env), egress.Policy{Allow: o.Allow}.Validate())
+}
+
+// checkPaths finds early what would otherwise cost a restore, or a warm sandbox.
+func (o StartOptions) checkPaths() error {
+	if o.AuditLog != "" && o.AuditLog != os.DevNull {
+		info, err := os.Stat(o.AuditLog)
+		ours := slices.ContainsFunc([]string{"/dev/std", "/dev/fd/", "/proc/"}, func(s string) bool { return strings.HasPrefix(o.AuditLog, s) })
+		if ours || err == nil && !info.Mode().IsRegular() {
+			return fmt.Errorf("the audit log %s is written by another process: name a regular file", o.AuditLog)
+		}
+	}
+	if o.Project != "" {
+		return project.Check(o.Project, o.AllowHome)
+	}
+	return nil
+}
+
+// maxOptions leaves room, in one message to a supervisor, for base64 and a template's config.
+const maxOptions = 768 << 10
+
+func (o StartOptions) checkSize() error {
+	size := 0
+	for _, pair := range o.Env {
+		size += len(pair)
+	}
+	for _, s := range o.Secrets {
+		size += len(s.Value)
+	}
+	if size > maxOptions {
+		return fmt.Errorf("the variables and secrets come to %s, over the limit of %s: copy large files in after the start",
+			units.FormatSize(int64(size)), units.FormatSize(maxOptions))
+	}
+	return nil
 }
 
 func checkEnv(env []string) error {

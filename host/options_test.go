@@ -32,13 +32,19 @@ func TestParsePort(t *testing.T) {
 func TestBindRefuses(t *testing.T) {
 	secret := host.Secret{ID: "a", Value: []byte("hunter2")}
 	for want, opts := range map[string]host.StartOptions{
-		"--lazy":      {NoFill: true},
-		"--project":   {ProjectWritable: true},
-		"--state":     {StateSize: 1 << 30},
-		"negative":    {TTL: -1},
-		"KEY=VALUE":   {Env: []string{"hunter2"}},
-		"two secrets": {Secrets: []host.Secret{secret, secret}},
-		"169.254":     {Allow: []string{"169.254.169.254"}},
+		"--lazy":         {NoFill: true},
+		"--project":      {ProjectWritable: true},
+		"--state":        {StateSize: 1 << 30},
+		"negative":       {TTL: -1},
+		"KEY=VALUE":      {Env: []string{"hunter2"}},
+		"two secrets":    {Secrets: []host.Secret{secret, secret}},
+		"my/volume":      {State: "my/volume"},
+		"no such file":   {Project: t.TempDir() + "/absent"},
+		"--allow-home":   {Project: "/"},
+		"/dev/stderr":    {AuditLog: "/dev/stderr"},
+		"regular file":   {AuditLog: t.TempDir()},
+		"over the limit": {Env: []string{"A=" + strings.Repeat("a", 1<<20)}},
+		"169.254":        {Allow: []string{"169.254.169.254"}},
 	} {
 		_, err := opts.Bind()
 		if !errors.Is(err, host.ErrInvalidOption) || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {

@@ -6,16 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/platform"
 	"github.com/sbxkit/sbxkit/internal/pool"
-	"github.com/sbxkit/sbxkit/internal/supervisor"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // ErrNotWarm means that no sandbox of the digest waits in the pool.
@@ -37,6 +35,7 @@ type PoolOptions struct {
 type Pool struct {
 	host    *Host
 	ref     string
+	parsed  registry.Ref
 	lazy    bool
 	members *pool.Pool[*pooled]
 
@@ -68,13 +67,14 @@ type PoolStatus struct {
 // NewPool returns a pool for the template that ref names. It is empty until the
 // first Refresh. The caller closes it.
 func (h *Host) NewPool(ref string, opts PoolOptions) (*Pool, error) {
-	if _, err := registry.ParseRef(ref); err != nil {
-		return nil, invalid(err)
+	parsed, err := parseRef(ref)
+	if err != nil {
+		return nil, err
 	}
 	logf := func(format string, args ...any) { h.logf("%s: %s", ref, fmt.Sprintf(format, args...)) }
 	// Most processors are left to claims, and to the sandboxes in use.
 	workers := max(1, runtime.GOMAXPROCS(0)/4)
-	return &Pool{host: h, ref: ref, lazy: opts.Lazy, members: pool.New[*pooled](max(0, opts.Size), workers, logf)}, nil
+	return &Pool{host: h, ref: ref, parsed: parsed, lazy: opts.Lazy, members: pool.New[*pooled](max(0, opts.Size), workers, logf)}, nil
 }
 
 // Refresh asks the store what the tag names. If that has changed it pulls the new
@@ -85,12 +85,9 @@ func (p *Pool) Refresh(ctx context.Context) error {
 	p.refreshing.Lock()
 	defer p.refreshing.Unlock()
 	if p.isNew() {
-		_ = p.rollToCached(ctx) // most often it is just not there
+		_ = p.roll(ctx, cache.Options{Offline: true}) // most often it is just not there
 	}
-	lease, driver, err := p.host.acquire(ctx, p.ref, PullOptions{Refresh: true, Lazy: p.lazy && p.isNew()})
-	if err == nil {
-		err = p.members.Roll(ctx, &poolVersion{p, lease, driver})
-	}
+	err := p.roll(ctx, cache.Options{Refresh: true, Lazy: p.lazy && p.isNew()})
 	if ctx.Err() == nil {
 		p.refreshErr.Store(&err)
 	}
@@ -99,20 +96,18 @@ func (p *Pool) Refresh(ctx context.Context) error {
 
 func (p *Pool) isNew() bool { return p.members.Stats().Version == "" }
 
-func (p *Pool) rollToCached(ctx context.Context) error {
-	ref, err := registry.ParseRef(p.ref)
+// roll moves the host's tag only to a version that has restored, since direct
+// starts and the next daemon go by it.
+func (p *Pool) roll(ctx context.Context, opts cache.Options) error {
+	opts.NoRecord = true
+	lease, _, err := p.host.acquire(ctx, p.ref, opts)
 	if err != nil {
 		return err
 	}
-	lease, err := p.host.cache.Acquire(ctx, ref, cache.Options{Offline: true, Keys: p.host.keys})
-	if err != nil {
+	if err := p.members.Roll(ctx, newPoolVersion(p, lease)); err != nil {
 		return err
 	}
-	driver, err := platform.Match(p.host.dirs, lease.Bundle.Config.Platform, p.host.overrides)
-	if err != nil {
-		return errors.Join(err, lease.Close())
-	}
-	return p.members.Roll(ctx, &poolVersion{p, lease, driver})
+	return p.host.cache.Remember(p.parsed, digest.Digest(lease.Digest))
 }
 
 // Claim returns a sandbox that is ready, as Start does. If none waits, it
@@ -135,7 +130,7 @@ func (p *Pool) Claim(ctx context.Context, opts StartOptions) (*Sandbox, error) {
 // options, having applied this Host's keys and pulled what Start would. It is for
 // ClaimWarm, when the pool is another process's.
 func (h *Host) Resolve(ctx context.Context, ref string, opts PullOptions) (string, error) {
-	lease, _, err := h.acquire(ctx, ref, opts)
+	lease, _, err := h.acquire(ctx, ref, opts.forCache())
 	if err != nil {
 		return "", err
 	}
@@ -148,7 +143,10 @@ func (p *Pool) ClaimWarm(ctx context.Context, digest string, opts StartOptions) 
 	if err != nil {
 		return nil, err
 	}
-	return p.claim(ctx, opts, pool.Request[*pooled]{Accept: func(id string) bool { return strings.TrimSuffix(id, lazySuffix) == digest }})
+	return p.claim(ctx, opts, pool.Request[*pooled]{Accept: func(id string) bool {
+		served, _ := splitVersion(id)
+		return served == digest
+	}})
 }
 
 func (p *Pool) claim(ctx context.Context, opts StartOptions, request pool.Request[*pooled]) (*Sandbox, error) {
@@ -184,7 +182,7 @@ func (p *Pool) Status() PoolStatus {
 		Template: p.ref, Ready: s.Filled, Size: s.Size, Idle: s.Idle, Stale: s.Stale,
 		Hits: s.Hits, Misses: s.Misses, Failures: s.Failures,
 	}
-	status.Digest, status.Lazy = strings.CutSuffix(s.Version, lazySuffix)
+	status.Digest, status.Lazy = splitVersion(s.Version)
 	if err := cmp.Or(s.Err, *cmp.Or(p.refreshErr.Load(), new(error))); err != nil {
 		status.Error = err.Error()
 	}
@@ -193,66 +191,3 @@ func (p *Pool) Status() PoolStatus {
 
 // Close stops the sandboxes that wait. Claimed ones run on.
 func (p *Pool) Close() { p.members.Close() }
-
-// lazySuffix makes the whole files another version than the lazy ones.
-const lazySuffix = "+lazy"
-
-// poolVersion holds a template in the cache while sandboxes are made of it.
-type poolVersion struct {
-	pool   *Pool
-	lease  *cache.Lease
-	driver vmm.Driver
-}
-
-func (v *poolVersion) ID() string {
-	if v.lease.Lazy {
-		return v.lease.Digest + lazySuffix
-	}
-	return v.lease.Digest
-}
-
-func (v *poolVersion) Release() { _ = v.lease.Close() } // it only held locks
-
-func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
-	s, err := v.pool.host.warm(ctx, v.pool.ref, v.lease, v.driver)
-	if err != nil {
-		return nil, err
-	}
-	watch, unwatch := context.WithCancel(context.Background())
-	m := &pooled{Sandbox: s, ended: make(chan struct{}), unwatch: unwatch}
-	go func() {
-		defer close(m.ended)
-		if err := s.Wait(watch); err != nil && watch.Err() == nil {
-			v.pool.host.logf("%s: %v", v.pool.ref, err)
-		}
-	}()
-	return m, nil
-}
-
-// restore makes a sandbox that is ready at once, for a claim that found none waiting.
-func (v *poolVersion) restore(ctx context.Context, opts StartOptions) (_ *pooled, err error) {
-	spec := v.pool.host.supervisorSpec(v.pool.ref, v.lease, v.driver)
-	if spec.Options, err = opts.forSupervisor(); err != nil {
-		return nil, err
-	}
-	inner, err := supervisor.Start(ctx, spec)
-	if err != nil {
-		return nil, err
-	}
-	s := &Sandbox{inner}
-	return &pooled{Sandbox: s}, s.release(opts)
-}
-
-// pooled is a sandbox that is watched while it waits.
-type pooled struct {
-	*Sandbox
-	ended   chan struct{}
-	unwatch func()
-}
-
-func (m *pooled) Ended() <-chan struct{} { return m.ended }
-
-func (m *pooled) Discard() {
-	m.unwatch()
-	_ = m.Stop(context.Background()) // what it could not remove, the next sweep does
-}

@@ -41,7 +41,7 @@ type Template struct {
 // A template that the host could not restore, or does not trust, is refused
 // first. A pull that fails keeps what had arrived for the next.
 func (h *Host) Pull(ctx context.Context, ref string) (*Template, error) {
-	lease, _, err := h.acquire(ctx, ref, PullOptions{Refresh: true})
+	lease, _, err := h.acquire(ctx, ref, cache.Options{Refresh: true})
 	if err != nil {
 		return nil, err
 	}
@@ -56,32 +56,39 @@ func describeLease(ref string, lease *cache.Lease, stale bool) *Template {
 	}
 }
 
+func parseRef(ref string) (registry.Ref, error) {
+	parsed, err := registry.ParseRef(ref)
+	return parsed, invalid(err)
+}
+
+func (o PullOptions) forCache() cache.Options {
+	return cache.Options{Refresh: o.Refresh, Lazy: o.Lazy, NoFill: o.NoFill}
+}
+
 // acquire returns a template that is trusted and ready to restore, and the
 // driver that restores it. The caller closes the lease.
-func (h *Host) acquire(ctx context.Context, ref string, opts PullOptions) (*cache.Lease, vmm.Driver, error) {
-	parsed, err := registry.ParseRef(ref)
+func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*cache.Lease, vmm.Driver, error) {
+	parsed, err := parseRef(ref)
 	if err != nil {
 		return nil, nil, err
 	}
 	meter := h.newMeter(ref)
 	defer meter.finish()
 	var driver vmm.Driver
-	lease, err := h.cache.Acquire(ctx, parsed, cache.Options{
-		Refresh: opts.Refresh, Lazy: opts.Lazy, NoFill: opts.NoFill,
-		Keys: h.keys, Logf: h.logf, Progress: meter.part(),
-		// The platform that is accepted last is the lease's.
-		Accept: func(p snapshotfmt.Platform) (err error) {
-			driver, err = platform.Match(h.dirs, p, h.overrides)
-			return err
-		},
-	})
+	opts.Keys, opts.Logf, opts.Progress = h.keys, h.logf, meter.part()
+	// The platform that is accepted last is the lease's.
+	opts.Accept = func(p snapshotfmt.Platform) (err error) {
+		driver, err = platform.Match(h.dirs, p, h.overrides)
+		return err
+	}
+	lease, err := h.cache.Acquire(ctx, parsed, opts)
 	return lease, driver, err
 }
 
 // acquireLatest is for those who want what a tag names now, but had rather
 // have what it named before than nothing.
 func (h *Host) acquireLatest(ctx context.Context, ref string, opts cache.Options) (lease *cache.Lease, stale bool, err error) {
-	parsed, err := registry.ParseRef(ref)
+	parsed, err := parseRef(ref)
 	if err != nil {
 		return nil, false, err
 	}

@@ -189,3 +189,40 @@ func TestReadWanted(t *testing.T) {
 		}
 	}
 }
+
+func TestADigestThatIsNoLongerWantedIsCollected(t *testing.T) {
+	f, repo := newPullFixture(t), "file://"+t.TempDir()+"/a"
+	first := f.publish(repo+":v", 1)
+	_, err := f.Pull(t.Context(), repo+":v")
+	f.check(err)
+	_, err = f.Sync(t.Context(), &host.Wanted{Templates: []host.WantedTemplate{{Ref: repo + "@" + string(first.Digest)}}})
+	f.check(err)
+	second := f.publish(repo+":v", 2)
+	_, err = f.Sync(t.Context(), &host.Wanted{Templates: []host.WantedTemplate{{Ref: repo + ":v"}}})
+	f.check(err)
+
+	c := cache.Open(f.dirs, hostconfig.Default())
+	_, err = c.GC(cache.GCOptions{})
+	f.check(err)
+	if left, _ := c.List(); len(left) != 1 || left[0].Digest != second.Digest {
+		t.Errorf("gc left %+v", left)
+	}
+}
+
+// A synthetic template is pulled, but no VMM can load it.
+func TestAVersionThatDoesNotRestoreLeavesTheTagAlone(t *testing.T) {
+	f, ref := newPullFixture(t), "file://"+t.TempDir()+"/a:v"
+	first := f.publish(ref, 1)
+	_, err := f.Pull(t.Context(), ref)
+	f.check(err)
+	f.publish(ref, 2)
+	pool, err := f.NewPool(ref, host.PoolOptions{Size: 1})
+	f.check(err)
+	defer pool.Close()
+	if err := pool.Refresh(t.Context()); err == nil || !strings.Contains(err.Error(), "warming") {
+		t.Fatalf("got %v", err)
+	}
+	if got, err := f.Resolve(t.Context(), ref, host.PullOptions{}); got != string(first.Digest) {
+		t.Errorf("the tag names %s: %v", got, err)
+	}
+}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
-	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // Start restores a sandbox from the template that ref names, pulling what is
@@ -24,25 +23,25 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 	if err != nil {
 		return nil, err
 	}
-	lease, driver, err := h.acquire(ctx, ref, PullOptions{Lazy: opts.Lazy, NoFill: opts.NoFill})
+	s, err := h.restore(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill}, supervisor.Spec{Template: ref, Options: options, Began: began})
+	if err != nil {
+		return nil, err
+	}
+	return s, s.release(opts)
+}
+
+// restore fills in spec from the template that ref names. The sandbox ends with
+// this process until it is released.
+func (h *Host) restore(ctx context.Context, ref string, pull cache.Options, spec supervisor.Spec) (*Sandbox, error) {
+	lease, driver, err := h.acquire(ctx, ref, pull)
 	if err != nil {
 		return nil, err
 	}
 	defer lease.Close()
-	spec := h.supervisorSpec(ref, lease, driver)
-	spec.Options, spec.Began = options, began
-	inner, err := supervisor.Start(ctx, spec)
-	if err != nil {
-		return nil, err
-	}
-	s := &Sandbox{inner}
-	return s, s.release(opts)
-}
-
-// warm restores a sandbox that waits for claim. Until then it ends with this process.
-func (h *Host) warm(ctx context.Context, ref string, lease *cache.Lease, driver vmm.Driver) (*Sandbox, error) {
-	spec := h.supervisorSpec(ref, lease, driver)
-	spec.Warm = true
+	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
+	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
+	spec.Hold, spec.Watch = lease.Hold, lease.Watch
+	spec.CachedTag = !lease.Resolved && !strings.Contains(ref, "@")
 	inner, err := supervisor.Start(ctx, spec)
 	if err != nil {
 		return nil, err
@@ -68,14 +67,6 @@ func (s *Sandbox) release(opts StartOptions) error {
 		return nil
 	}
 	return s.inner.Detach()
-}
-
-func (h *Host) supervisorSpec(ref string, lease *cache.Lease, driver vmm.Driver) supervisor.Spec {
-	return supervisor.Spec{
-		Dirs: h.dirs, Driver: driver, Bundle: lease.Bundle, Template: ref, Digest: lease.Digest,
-		CachedTag: !lease.Resolved && !strings.Contains(ref, "@"),
-		HotFile:   lease.HotFile, SpareDir: lease.SpareDir, Hold: lease.Hold, Watch: lease.Watch, SmallPages: lease.Lazy,
-	}
 }
 
 // Sandbox returns the sandbox whose id is, or alone begins with, id. Any process

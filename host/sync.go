@@ -61,14 +61,15 @@ func (h *Host) Sync(ctx context.Context, wanted *Wanted) ([]SyncResult, error) {
 // syncOne returns the lease of what to keep, which after a failure is the
 // version that the host had.
 func (h *Host) syncOne(ctx context.Context, t WantedTemplate, progress func(done, total int64)) (SyncResult, *cache.Lease) {
-	lease, stale, err := h.acquireLatest(ctx, t.Ref, cache.Options{Durable: true, Progress: progress})
+	ref, _ := registry.ParseRef(t.Ref) // acquireLatest reports a bad one
+	// The list keeps a template that is wanted by its digest; a record would outlast the list.
+	options := cache.Options{Durable: true, Progress: progress, NoRecord: h.cache.Has(ref.Digest)}
+	lease, stale, err := h.acquireLatest(ctx, t.Ref, options)
 	if err != nil {
 		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			err = fmt.Errorf("%s did not arrive before the deadline, and what did is kept: %w", t.Ref, registry.ErrTemporary)
 		}
-		if ref, parseErr := registry.ParseRef(t.Ref); parseErr == nil {
-			lease, _ = h.cache.Acquire(ctx, ref, cache.Options{Offline: true})
-		}
+		lease, _ = h.cache.Acquire(ctx, ref, cache.Options{Offline: true})
 		return SyncResult{Ref: t.Ref, Err: err}, lease
 	}
 	if t.Warm != WarmNone {

@@ -153,3 +153,16 @@ func TestInventoryRoundTrips(t *testing.T) {
 		}
 	}
 }
+
+// Some registries take no larger blob.
+func TestPacksStayUnder64MiB(t *testing.T) {
+	manifest := snapshottest.New(t, snapshottest.Options{Pages: 32 << 10}).Open(t).Manifest
+	if manifest.Size() < 80<<20 {
+		t.Fatalf("a template of %d bytes shows nothing", manifest.Size())
+	}
+	for _, layer := range manifest.Layers {
+		if layer.Size > 64<<20 {
+			t.Errorf("a blob has %d bytes", layer.Size)
+		}
+	}
+}

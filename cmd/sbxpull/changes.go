@@ -32,7 +32,10 @@ func newChangesCommand() *cobra.Command {
 			case tarFile == "-":
 				return toStdout(cmd, func(w io.Writer) error { return sandbox.ExportChanges(cmd.Context(), w) })
 			case tarFile != "":
-				return newfile.Write(tarFile, func(f *os.File) error { return sandbox.ExportChanges(cmd.Context(), f) })
+				if err := newfile.Write(tarFile, func(f *os.File) error { return sandbox.ExportChanges(cmd.Context(), f) }); err != nil {
+					return err
+				}
+				return cli.Print(cmd, map[string]string{"tar": tarFile}, func(io.Writer) {})
 			}
 			changes, err := sandbox.Changes(cmd.Context())
 			if err != nil {

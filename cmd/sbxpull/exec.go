@@ -19,7 +19,7 @@ func newExecCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error {
 			env, err := process.environment()
 			if err != nil {
-				return err
+				return sandboxFailure(err)
 			}
 			sandbox, err := findSandbox(cmd, args[0])
 			if err != nil {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -105,7 +106,9 @@ func (s *startFlags) start(cmd *cobra.Command, ref string, ephemeral bool) (*hos
 	}
 	if claimed {
 		if sandbox, err = h.Sandbox(id); err == nil && ephemeral {
-			err = sandbox.Tether(cmd.Context())
+			if err = sandbox.Tether(cmd.Context()); err != nil {
+				err = errors.Join(err, sandbox.Stop(context.WithoutCancel(cmd.Context())))
+			}
 		}
 	} else {
 		sandbox, err = h.Start(cmd.Context(), ref, opts)

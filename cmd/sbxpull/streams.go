@@ -54,6 +54,9 @@ func (s *streamFlags) exec(cmd *cobra.Command, sandbox *host.Sandbox, command ho
 		return &cli.ExitError{Code: exitNotFound, Err: err}
 	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOEXEC):
 		return &cli.ExitError{Code: exitCannotRun, Err: err}
+	case errors.Is(err, host.ErrOutputLimit) && cli.JSON(cmd):
+		result := map[string]string{"error": err.Error(), "stdout": stdout.String(), "stderr": stderr.String()}
+		return sandboxFailure(errors.Join(err, cli.Print(cmd, result, nil)))
 	case err != nil:
 		return sandboxFailure(err)
 	case cli.JSON(cmd):

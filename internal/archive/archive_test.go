@@ -157,6 +157,19 @@ func TestCopyTakesOnlyWhatWasAskedFor(t *testing.T) {
 	}
 }
 
+func TestCopyDoesNotReplaceAPipe(t *testing.T) {
+	dest := t.TempDir()
+	check(t, syscall.Mkfifo(dest+"/f", 0o644))
+	for _, target := range []string{dest, dest + "/f"} {
+		if err := archive.Copy(reader(t, file("f", "data")), "f", target, archive.Limits{}); err == nil || !strings.Contains(err.Error(), "a pipe") {
+			t.Errorf("%s: %v", target, err)
+		}
+	}
+	if got := survey(t, dest, "")["f"]; got != "prw-r--r--" {
+		t.Errorf("it is now %s", got)
+	}
+}
+
 func TestFailureLosesNothing(t *testing.T) {
 	dest := t.TempDir()
 	check(t, os.WriteFile(dest+"/f", []byte("old"), 0o644), os.Mkdir(dest+"/d", 0o700))

@@ -36,6 +36,8 @@ var (
 	ErrLimit  = errors.New("over the limit")
 )
 
+var errSpecial = errors.New("a device or a pipe has that name: name a file, or - for a tar on stdout")
+
 // Extract unpacks a tar into dir, which it makes if need be.
 //
 // It writes nothing outside dir and nothing through a symlink, whether that came
@@ -67,6 +69,10 @@ func Copy(r io.Reader, name, dest string, limits Limits) error {
 	}
 	if info, err := os.Stat(dest); err == nil && info.IsDir() {
 		return extract(r, dest, name, name, limits)
+	}
+	// Such as /dev/stdout, which root could otherwise replace for the whole host.
+	if _, err := os.Readlink(dest); err == nil && filepath.Dir(dest) == "/dev" {
+		return fmt.Errorf("%s: %w", dest, errSpecial)
 	}
 	return extract(r, filepath.Dir(dest), name, filepath.Base(dest), limits)
 }
@@ -224,6 +230,8 @@ func (x *extractor) makeDir(name string) error {
 func (x *extractor) replace(name string, create func(temp string) error) error {
 	if info, err := x.root.Lstat(name); err == nil && info.IsDir() {
 		return errors.New("a directory has that name")
+	} else if err == nil && info.Mode()&^fs.ModeSymlink&fs.ModeType != 0 {
+		return errSpecial
 	}
 	temp := path.Join(path.Dir(name), ".partial-"+rand.Text())
 	// Also needed after a rename between two links to one file, which does nothing.

@@ -36,6 +36,8 @@ type Options struct {
 	Accept func(snapshotfmt.Platform) error
 	// AnyPlatform takes the newest variant if Accept refuses them all.
 	AnyPlatform bool
+	// NoRecord leaves the reference on what it named before, until Remember.
+	NoRecord bool
 
 	Progress func(done, total int64)
 	Logf     func(format string, args ...any)
@@ -60,7 +62,7 @@ type Lease struct {
 	// Hold keeps the template from eviction while any copy of it is open.
 	Hold *os.File
 	// Watch, if Lazy, keeps the server running while any copy of it is open. It
-	// yields a reason, or EOF, when serving has failed.
+	// yields a reason, or EOF, when serving has failed, so each sandbox needs its own.
 	Watch *os.File
 }
 
@@ -225,7 +227,7 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 		err = e.makeDurable(ctx)
 	}
 	// Only now, so that a pull that fails leaves the tag on what it named before.
-	if err == nil {
+	if err == nil && !a.opts.NoRecord {
 		err = a.remember(e)
 	}
 	if err != nil {
@@ -240,12 +242,7 @@ func (a *acquisition) remember(e *entry) error {
 	if a.opts.AnyPlatform && a.cache.recall(a.ref) != "" && a.opts.Accept(e.manifest.Template.Platform) != nil {
 		return nil //nolint:nilerr // the tag stays as it is
 	}
-	err := a.cache.remember(a.ref, e.manifest.Digest)
-	// These are found without the record, so a full disk need not stop them.
-	if a.ref.IsLocal() || a.ref.Digest != "" {
-		return nil
-	}
-	return explainFullDisk(err)
+	return a.cache.Remember(a.ref, e.manifest.Digest)
 }
 
 func (a *acquisition) fetch(ctx context.Context, e *entry, lease *Lease) (err error) {

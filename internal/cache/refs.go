@@ -29,6 +29,25 @@ func (c *Cache) recall(ref registry.Ref) digest.Digest {
 	return ref.Digest
 }
 
+// Has reports whether the cache has an entry, whole or not, for the template d.
+func (c *Cache) Has(d digest.Digest) bool {
+	if d.Validate() != nil {
+		return false
+	}
+	_, err := os.Stat(c.path(entriesDir, d.Encoded()))
+	return err == nil
+}
+
+// Remember makes ref name the template d, which gc then keeps.
+func (c *Cache) Remember(ref registry.Ref, d digest.Digest) error {
+	err := c.remember(ref, d)
+	// These are found without the record, so a full disk need not stop them.
+	if ref.IsLocal() || ref.Digest != "" {
+		return nil
+	}
+	return explainFullDisk(err)
+}
+
 func (c *Cache) remember(ref registry.Ref, d digest.Digest) error {
 	path, record := c.path(refsDir, fileNameFor(ref.String())), refRecord{ref.String(), d}
 	if old := (refRecord{}); readJSON(path, &old) && old == record {

@@ -48,7 +48,11 @@ func Usagef(format string, args ...any) error {
 // Main runs root and returns the exit code. classify gives the code of an
 // error that is not an *ExitError.
 func Main(root *cobra.Command, classify func(error) int) int {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	defer stop()
 	// The first signal asks for a clean end; a second one is not caught.
 	context.AfterFunc(ctx, stop)

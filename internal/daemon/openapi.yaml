@@ -387,6 +387,6 @@ components:
       properties:
         code:
           type: string
-          enum: [invalid, no_sandbox, stopped, not_warm, output_limit, incompatible, untrusted, no_template,
+          enum: [invalid, no_sandbox, stopped, not_warm, volume_in_use, output_limit, incompatible, untrusted, no_template,
             store_denied, temporary, no_file, permission, port_closed, failed]
         message: {type: string}

@@ -58,6 +58,15 @@ func Drive(ctx context.Context, cacheDir, dir string, opts Options) (*Image, err
 	return img, nil
 }
 
+// Check reports whether dir is a directory that may be a project.
+func Check(dir string, allowHome bool) error {
+	root, err := openRoot(dir, allowHome)
+	if err != nil {
+		return fmt.Errorf("project %s: %w", dir, err)
+	}
+	return root.Close()
+}
+
 func drive(ctx context.Context, cacheDir, dir string, opts Options) (*Image, error) {
 	root, err := openRoot(dir, opts.AllowHome)
 	if err != nil {

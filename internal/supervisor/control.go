@@ -75,7 +75,7 @@ func (s *supervisor) serve(conn wire.Conn) {
 		return // the client finds the reason in the sandbox's record
 	}
 	if err != nil {
-		err = errors.New(s.mask(err.Error()))
+		err = s.refusal(err)
 	}
 	reply(m, result, err)
 }

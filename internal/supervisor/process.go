@@ -115,7 +115,7 @@ func supervise() int {
 	s.stop(errAsked)
 	s.tearDown()
 	if err != nil {
-		reply(messages, nil, errors.New(s.mask(err.Error())))
+		reply(messages, nil, s.refusal(err))
 	}
 	// Shutdown, unlike Close, works while another goroutine is reading.
 	_, _ = unix.Shutdown(watchFD, unix.SHUT_RDWR), unix.Shutdown(launcherFD, unix.SHUT_RDWR)
@@ -191,6 +191,8 @@ func (s *supervisor) tearDown() {
 		defer cancel()
 		if err := s.machine.Guest.Flush(ctx); err != nil {
 			s.endErr = fmt.Errorf("the sandbox was stopped, but its state volume may lack the last writes: %w", err)
+			// A time-to-live or a signal has no caller to tell. The guest's own words may hold a secret.
+			record{Info: s.record.Info}.recordFailure(s.spec.Dirs, "its state volume was not flushed, and may lack the last writes")
 		}
 	}
 	s.endErr = errors.Join(s.endErr, s.machine.Close())

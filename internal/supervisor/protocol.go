@@ -3,9 +3,11 @@ package supervisor
 import (
 	"encoding/json"
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/volume"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -66,7 +68,9 @@ func send(m *wire.Messages, kind wire.Kind, value any) error {
 
 func receive(m *wire.Messages, kind wire.Kind, value any) error {
 	data, err := m.Expect(kind)
-	if err != nil {
+	if errors.Is(err, syscall.EBUSY) {
+		return volumeInUse{err}
+	} else if err != nil {
 		return err
 	}
 	return json.Unmarshal(data, value)
@@ -78,8 +82,26 @@ func reply(m *wire.Messages, result any, err error) {
 		_ = send(m, wire.KindDone, result)
 		return
 	}
-	_ = m.Send(wire.KindError, wire.Encode(&wire.Failure{Message: err.Error()}))
+	failure, ok := err.(*wire.Failure) //nolint:errorlint // a wrapped one would lose its context
+	if !ok {
+		failure = &wire.Failure{Message: err.Error()}
+	}
+	_ = m.Send(wire.KindError, wire.Encode(failure))
 }
+
+// refusal is err as a client may see it: with no secret, and with EBUSY for
+// volume.ErrInUse, which receive turns back.
+func (s *supervisor) refusal(err error) error {
+	failure := &wire.Failure{Message: s.mask(err.Error())}
+	if errors.Is(err, volume.ErrInUse) {
+		failure.Errno = uint32(syscall.EBUSY)
+	}
+	return failure
+}
+
+type volumeInUse struct{ error }
+
+func (e volumeInUse) Unwrap() []error { return []error{e.error, volume.ErrInUse} }
 
 // answered reports whether err is the supervisor's own word, not a lost connection.
 func answered(err error) bool {

@@ -31,6 +31,14 @@ func (s *supervisor) gather(o Options) *supplies {
 		}
 		return nil
 	})
+	if o.AuditLog != "" {
+		got.group.Go(func() error {
+			if _, err := s.auditLog(o.AuditLog).Write(nil); err != nil {
+				return fmt.Errorf("opening the audit log: %w", err)
+			}
+			return nil
+		})
+	}
 	if o.Project != "" {
 		got.group.Go(func() error {
 			dirs := s.spec.Dirs

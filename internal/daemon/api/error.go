@@ -31,6 +31,7 @@ var Kinds = []Kind{
 	{"no_sandbox", http.StatusNotFound, host.ErrNoSandbox},
 	{"stopped", http.StatusGone, host.ErrStopped},
 	{"not_warm", http.StatusConflict, host.ErrNotWarm},
+	{"volume_in_use", http.StatusConflict, host.ErrVolumeInUse},
 	{"output_limit", http.StatusUnprocessableEntity, host.ErrOutputLimit},
 	{"incompatible", http.StatusUnprocessableEntity, host.ErrIncompatible},
 	{"untrusted", http.StatusForbidden, sign.ErrUntrusted},

@@ -1,0 +1,65 @@
+package e2e
+
+import (
+	"errors"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/testserver"
+)
+
+func TestLazyPoolMembersEndOneByOne(t *testing.T) {
+	n := lazyNode(t)
+	ref, proxy := n.serveColdData()
+	d := n.serve(ref, 2, "--lazy", "--interval", "1h")
+	assertEqual(t, "the pool is lazy", d.pool().Lazy, true)
+	first, second := d.claim(ref, host.StartOptions{}), d.claim(ref, host.StartOptions{})
+	must(t, second.Stop(t.Context()))
+	d.waitFull()
+	assertContains(t, shell(t, first, readColdData), "OK")
+	assertEqual(t, "failures", d.pool().Failures, 0)
+
+	eventually(t, "the template is whole", func() bool { return n.cachedTemplate().Whole })
+	proxy.SetFaults(func(*http.Request) testserver.Fault { return testserver.Deny })
+	assertContains(t, shell(t, d.claim(ref, host.StartOptions{}), readColdData), "OK")
+}
+
+func TestPoolLeavesDamagedFiles(t *testing.T) {
+	t.Parallel()
+	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
+	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
+	defer pool.Close()
+	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	damaged := strings.TrimSpace(n.ok("sbxpull", "ps", "-aq").stdout)
+
+	state := must1(filepath.Glob(n.dirs.Templates() + "/*/entries/*/vmstate"))(t)
+	must(t, os.WriteFile(state[0], []byte("rot"), 0o600))
+	assertEqual(t, "cache verify", n.try("sbxpull", "cache", "verify").code, 1)
+	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	s := must1(pool.Claim(ctx, host.StartOptions{}))(t)
+	assertEqual(t, "the claim got the sandbox of the damaged files", s.ID() == damaged, false)
+	assertEqual(t, "it works", n.sh(s.ID(), "cat /tmp/warmed"), "warm")
+}
+
+func TestPoolInTheCallersProcess(t *testing.T) {
+	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
+	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
+	defer pool.Close()
+	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	_, err := pool.Claim(ctx, host.StartOptions{Allow: []string{"not a host"}})
+	assertIs(t, err, host.ErrInvalidOption)
+	_, err = pool.ClaimWarm(ctx, "sha256:other", host.StartOptions{})
+	assertIs(t, err, host.ErrNotWarm)
+	assertEqual(t, "waiting after refused claims", pool.Status().Idle, 1)
+
+	s := must1(pool.Claim(ctx, host.StartOptions{}))(t)
+	pool.Close()
+	assertEqual(t, "hits", pool.Status().Hits, 1)
+	assertEqual(t, "after the pool has closed", n.sh(s.ID(), "hostname"), s.ID())
+	must(t, s.Stop(ctx))
+	n.assertNoSandboxes()
+}

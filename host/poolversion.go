@@ -1,0 +1,90 @@
+package host
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/supervisor"
+)
+
+// poolVersion holds a template in the cache while sandboxes are made of it.
+type poolVersion struct {
+	pool  *Pool
+	lease *cache.Lease
+	id    string
+}
+
+// newPoolVersion names the files as well as the digest, so that a pool rolls from
+// lazy files to whole ones, and from damaged ones to those that replaced them.
+func newPoolVersion(p *Pool, lease *cache.Lease) *poolVersion {
+	files := "lazy"
+	if info, err := os.Stat(lease.Bundle.VMState); err == nil && !lease.Lazy {
+		files = fmt.Sprint(info.ModTime().UnixNano())
+	}
+	return &poolVersion{p, lease, lease.Digest + "+" + files}
+}
+
+func splitVersion(id string) (digest string, lazy bool) {
+	digest, files, _ := strings.Cut(id, "+")
+	return digest, files == "lazy"
+}
+
+func (v *poolVersion) ID() string { return v.id }
+
+func (v *poolVersion) Release() { _ = v.lease.Close() } // it only held locks
+
+// start takes a lease of its own for each sandbox. That checks the files again,
+// and gives the sandbox its own connection to a lazy template's server.
+func (v *poolVersion) start(ctx context.Context, spec supervisor.Spec) (*Sandbox, error) {
+	spec.Template = v.pool.ref
+	pinned := v.pool.parsed.WithDigest(digest.Digest(v.lease.Digest))
+	return v.pool.host.restore(ctx, pinned.String(), cache.Options{Lazy: v.lease.Lazy, NoRecord: true}, spec)
+}
+
+func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
+	s, err := v.start(ctx, supervisor.Spec{Warm: true})
+	if err != nil {
+		return nil, err
+	}
+	watch, unwatch := context.WithCancel(context.Background())
+	m := &pooled{Sandbox: s, ended: make(chan struct{}), unwatch: unwatch}
+	go func() {
+		defer close(m.ended)
+		if err := s.Wait(watch); err != nil && watch.Err() == nil {
+			v.pool.host.logf("%s: %v", v.pool.ref, err)
+		}
+	}()
+	return m, nil
+}
+
+// restore makes a sandbox that is ready at once, for a claim that found none waiting.
+func (v *poolVersion) restore(ctx context.Context, opts StartOptions) (*pooled, error) {
+	options, err := opts.forSupervisor()
+	if err != nil {
+		return nil, err
+	}
+	s, err := v.start(ctx, supervisor.Spec{Options: options})
+	if err != nil {
+		return nil, err
+	}
+	return &pooled{Sandbox: s}, s.release(opts)
+}
+
+// pooled is a sandbox that is watched while it waits.
+type pooled struct {
+	*Sandbox
+	ended   chan struct{}
+	unwatch func()
+}
+
+func (m *pooled) Ended() <-chan struct{} { return m.ended }
+
+func (m *pooled) Discard() {
+	m.unwatch()
+	_ = m.Stop(context.Background()) // what it could not remove, the next sweep does
+}
