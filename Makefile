@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test tools lint unit e2e lab soak soak-host soak-race soak-lab bench bench-jailer
+.PHONY: build demo test tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-jailer
 
 build:
 	go build -o bin/ ./cmd/...
@@ -11,39 +11,45 @@ build:
 demo: build
 	scripts/demo
 
-test: lint unit e2e lab
+# Two at a time, since no part keeps two cores busy.
+test:
+	$(MAKE) --jobs=2 --keep-going --output-sync=target images lint e2e unit lab-core
 
 tools:
 	scripts/install-tools test
+
+images: tools
 	scripts/base-image terminal
 	scripts/base-image chromium
 
 lint: tools
 	go vet -tags soak ./...
 	golangci-lint run
-	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
+	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 
 unit: tools
 	GORACE=atexit_sleep_ms=0 go test -race -timeout 10m $(UNITS)
 
-e2e: tools build
+e2e: images build
 	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 30m ./e2e
 
 # The same suite on a real Firecracker. The lab exits with 77, and says why, if there is none.
-lab: tools build
+lab: images
+lab-core: LAB_TESTS = ^Test(Run|Ports|ProjectIsReadOnly|LazyStartServesPagesAndThenFills|PoolInTheCallersProcess)$$
+lab lab-core: tools build
 	scripts/test-firecracker || [ $$? = 77 ]
 	go test -c -o bin/e2e.test ./e2e
-	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 40m || [ $$? = 77 ]
+	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 1h -test.run '$(LAB_TESTS)' || [ $$? = 77 ]
 
 soak: soak-host soak-race soak-lab
 
-soak-host: tools
+soak-host: images
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
 
 # Supervisors and page servers have no terminal, so their reports go to files.
 # The agent must stay static.
-soak-race: tools
+soak-race: images
 	rm -rf bin/race
 	go build -race -o bin/race/ ./cmd/sbxbuild ./cmd/sbxpull
 	go build -o bin/race/ ./cmd/sbxagent
@@ -51,7 +57,7 @@ soak-race: tools
 		go test -race -count=1 -skip Chromium -timeout 1h ./e2e
 	! grep -s '' bin/race/report.*
 
-soak-lab: tools build
+soak-lab: images build
 	go test -tags soak -c -o bin/soak.test ./e2e
 	cd e2e && SBX_LAB_ALL=1 SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/soak.test -test.v -test.timeout 4h \
 		-test.skip 'TestSoak(Claim|Build|Interrupts)' || [ $$? = 77 ]
