@@ -15,12 +15,15 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-const defaultHookTimeout = time.Minute
+const (
+	defaultHookTimeout = time.Minute
+	lazyHeadStart      = time.Second
+)
 
 // restore brings the launched VM to ready, or to warm.
 func (s *supervisor) restore(watch *stopwatch) error {
 	if s.spec.HotFile != "" {
-		go cache.Prefetch(s.spec.Bundle, s.spec.HotFile)
+		go s.prefetch()
 	}
 	var supplies *supplies
 	if !s.spec.Warm {
@@ -43,6 +46,16 @@ func (s *supervisor) restore(watch *stopwatch) error {
 		return s.warm(watch)
 	}
 	return s.claim(s.spec.Options, supplies, watch)
+}
+
+// prefetch lets a lazily started guest have its first moments alone: through FUSE
+// each page is a request, and the guest's own faults would queue behind them.
+func (s *supervisor) prefetch() {
+	if s.spec.SmallPages && !s.spec.Warm {
+		<-s.furnished
+		time.Sleep(lazyHeadStart)
+	}
+	cache.Prefetch(s.spec.Bundle, s.spec.HotFile)
 }
 
 // step bounds a wait for the VMM or the guest.
