@@ -62,10 +62,11 @@ soak-lab: images build
 	cd e2e && SBX_LAB_ALL=1 SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/soak.test -test.v -test.timeout 4h \
 		-test.skip 'TestSoak(Claim|Build|Interrupts)' || [ $$? = 77 ]
 
+# Static, as releases are built.
 BENCH = .
 bench:
 	scripts/install-tools bench
-	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 3h ./bench
+	CGO_ENABLED=0 go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 3h ./bench
 
 bench-jailer:
 	scripts/test-firecracker -test.run='^$$' -test.bench=Lab -test.benchtime=9x
