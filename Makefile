@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-jailer
+.PHONY: build demo test tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
@@ -68,5 +68,7 @@ bench:
 	scripts/install-tools bench
 	CGO_ENABLED=0 go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 3h ./bench
 
-bench-jailer:
+# The driver's own time beside a fake VMM, and the jailer's share in the lab.
+bench-driver:
+	go test -run '^$$' -bench Fake -benchtime 51x ./vmm/firecracker
 	scripts/test-firecracker -test.run='^$$' -test.bench=Lab -test.benchtime=9x

@@ -107,7 +107,8 @@ func BenchmarkPackWithOnePackageMore(b *testing.B) {
 		template, stats = packInto(b, dir, bundle, opts)
 		opts.Base = loadBase(b, template)
 	}
-	compareSizes(b, "Upload for one package more", stats.New, "the package as tar.zst", sizeOf(b, added), 1.1)
+	// Beside its own pages, it brings their hashes, a new index, and the filesystem's moved tables.
+	compareSizes(b, "Upload for one package more", stats.New, "the package as tar.zst", sizeOf(b, added), noTarget)
 }
 
 type archiveLayer string

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/sbxkit/sbxkit/internal/restorebench"
 )
 
@@ -84,7 +86,7 @@ func BenchmarkRestoreWithControls(b *testing.B) {
 	starting(b, all)() // makes the project's drive and the volume
 	times := medians(restoreRounds, starting(b, all), starting(b, plain), starting(b, all, "true"), starting(b, plain, "true"))
 	compareTimes(b, "Restore with project, state, allowlist and secret", times[0], "with none", times[1], 1.5)
-	compareTimes(b, "The same, to the end of a first command", times[2], "with none", times[3], noTarget)
+	compareTimes(b, "The same, to the end of a first command", times[2], "with none", times[3], 1.5)
 }
 
 func BenchmarkRestoreChromium(b *testing.B) {
@@ -93,28 +95,33 @@ func BenchmarkRestoreChromium(b *testing.B) {
 	compareTimes(b, "Restore, Chromium", times[0], "the VMM and agent alone", times[1], noTarget)
 	own := times[0] - times[1]
 	bound(b, "Our own share of that", formatTime(own), "10 ms", own <= 10*time.Millisecond)
+}
 
-	// The same browser with 2 GiB, whose check is its debugging port's first reply.
+// The same browser with 2 GiB, whose check is its debugging port's first reply.
+func BenchmarkRestoreChromiumByPhase(b *testing.B) {
 	dir := b.TempDir()
 	shell(b, `cp -r ../templates/chromium/. "$1"
 		sed -i -e 's/^memory:.*/memory: 2GiB/' -e 's|^check:.*|check: [curl, -fsS, "http://127.0.0.1:9222/json/version"]|' "$1/template.yaml"`, dir)
-	ref = build(b, "chromium-2g:latest", dir, "--from", baseImage(b, "chromium"))
-	for _, c := range []struct {
-		what  string
-		flags []string
-	}{
-		{"page cache warm", []string{"--runs=10"}},
-		{"page cache evicted", []string{"--runs=10", "--evict"}},
-		{"10 at once", []string{"--runs=2", "--parallel=10"}},
-	} {
+	ref := build(b, "chromium-2g:latest", dir, "--from", baseImage(b, "chromium"))
+	phases := func(what string, flags ...string) {
 		var result restorebench.Result
-		out := run(b, tool(benchHome, "sbxpull", append([]string{"bench", "--json", "--check", ref}, c.flags...)...))
+		out := run(b, tool(benchHome, "sbxpull", append([]string{"bench", "--json", "--check", ref}, flags...)...))
 		check(b, json.Unmarshal([]byte(out), &result))
 		cell := map[string]string{}
 		for _, t := range result.Timings {
 			cell[t.Name] = formatTime(t.P50) + " / " + formatTime(t.P99)
 		}
-		figure(b, "Chromium in 2 GiB, "+c.what+", p50 / p99", fmt.Sprintf("load %s; agent %s; ready %s; first CDP reply %s",
+		figure(b, "Chromium in 2 GiB, "+what+", p50 / p99", fmt.Sprintf("load %s; agent %s; ready %s; first CDP reply %s",
 			cell["load"], cell["agent"], cell[restorebench.Ready], cell[restorebench.Checked]))
 	}
+	phases("page cache warm", "--runs=10")
+	phases("10 at once", "--runs=2", "--parallel=10")
+	phases("page cache evicted", "--runs=10", "--evict")
+
+	var pulled struct{ Digest digest.Digest }
+	check(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "pull", "--json", ref))), &pulled))
+	hot := filepath.Join(benchHome, "cache/templates/v1/entries", pulled.Digest.Encoded(), "hot")
+	check(b, os.Rename(hot, hot+".hidden"))
+	defer func() { check(b, os.Rename(hot+".hidden", hot)) }()
+	phases("evicted, with no read-ahead", "--runs=10", "--evict")
 }
