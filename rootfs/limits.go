@@ -34,6 +34,9 @@ func errLongPath() error { return fmt.Errorf("its path is %w of %d bytes", ErrLi
 // metadataSize counts an attribute at about what it costs in memory.
 func metadataSize(n *ext4.Node) int64 {
 	size := len(n.Target)
+	if len(n.Xattrs) > 0 {
+		size += 256 // the smallest map
+	}
 	for name, value := range n.Xattrs {
 		size += 128 + len(name) + len(value)
 	}

@@ -7,8 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"runtime"
+	"runtime/debug"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/testimage"
@@ -17,6 +18,7 @@ import (
 
 // Layers that never end, each made to cost the most memory in its own way.
 func TestSoakEndlessLayersAreRefusedUnder1GiB(t *testing.T) {
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(7 << 30 / 10)) // as sbxbuild sets it under that cap
 	deep, padding := strings.Repeat("d/", 1000), strings.Repeat("n", 240)
 	for name, next := range map[string]func(i int) testimage.Entry{
 		"files":       func(i int) testimage.Entry { return file(fmt.Sprint(i), "") },
@@ -40,12 +42,11 @@ func TestSoakEndlessLayersAreRefusedUnder1GiB(t *testing.T) {
 			if err := refusal(t.Context(), t, testimage.Layer{}, source{r}); !errors.Is(err, rootfs.ErrLimit) {
 				t.Error(err)
 			}
-			var stats runtime.MemStats
-			runtime.ReadMemStats(&stats)
-			if t.Logf("the process has had %d MiB", stats.Sys>>20); stats.Sys > 1<<30 {
-				t.Fail()
+			var usage syscall.Rusage
+			if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil || usage.Maxrss > 1<<20 {
+				t.Error("over 1 GiB", err)
 			}
-			runtime.GC()
+			t.Logf("the process has had %d MiB", usage.Maxrss>>10)
 		})
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/builder"
@@ -24,7 +25,11 @@ The exit status is 2 for a mistake in the flags, the recipe or its Dockerfile,
 after an interrupt, and 1 for any other failure.`,
 }
 
-func main() { os.Exit(cli.Main(root, exitCode)) }
+func main() {
+	// Under a cgroup's cap, garbage must not double the heap. The rest is for buffers and a VMM.
+	_, _ = memlimit.Set(memlimit.WithRatio(0.7)) // with no cap to read, there is none to heed
+	os.Exit(cli.Main(root, exitCode))
+}
 
 func exitCode(err error) int {
 	switch {
