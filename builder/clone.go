@@ -56,6 +56,7 @@ func (j *job) withClone(ctx context.Context, stage string, spec supervisor.Spec,
 		_, _ = output.Stream().Write(console) // it cannot fail
 		output.Finish()
 	}
+	defer sandbox.AwaitExit()
 	if stopErr := sandbox.Stop(ctx); err == nil && stopErr != nil {
 		return fmt.Errorf("stopping a clone: %w", stopErr)
 	}

@@ -28,7 +28,8 @@ var ErrStopped = errors.New("has stopped")
 
 // Sandbox is a client of one supervisor. It is safe for concurrent use.
 type Sandbox struct {
-	dirs home.Dirs
+	dirs   home.Dirs
+	exited chan struct{} // nil unless this process started it
 
 	mu     sync.Mutex
 	info   Info

@@ -39,8 +39,8 @@ func Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Sandbox{dirs: spec.Dirs, info: Info{ID: filepath.Base(dir.Name())}}
-	s.tether, err = launch(&h, dir)
+	s := &Sandbox{dirs: spec.Dirs, info: Info{ID: filepath.Base(dir.Name())}, exited: make(chan struct{})}
+	s.tether, err = launch(&h, dir, s.exited)
 	if err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir.Name()), dir.Close())
 	}
@@ -62,6 +62,7 @@ func Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 		return s, nil
 	}
 	s.cutTether()
+	s.AwaitExit()
 	if ctx.Err() == nil && !answered(err) {
 		err = s.Explain(wire.ErrClosed)
 	}
@@ -69,8 +70,8 @@ func Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 }
 
 // launch starts the VMM and then, while that loads, the supervisor. It returns
-// the socket to the supervisor.
-func launch(h *handover, dir *os.File) (*os.File, error) {
+// the socket to the supervisor, and closes exited when that process has.
+func launch(h *handover, dir *os.File, exited chan<- struct{}) (*os.File, error) {
 	spec, disk := &h.Spec, filepath.Join(dir.Name(), snapshotfmt.FileScratch)
 	var err error
 	if h.VM, err = machine.RestoreSpec(filepath.Base(dir.Name()), dir.Name(), spec.Bundle, disk); err != nil {
@@ -87,7 +88,7 @@ func launch(h *handover, dir *os.File) (*os.File, error) {
 	}
 	h.VMMPID = vm.PID
 	h.Watch.lap("launch")
-	socket, err := spawn(spec, vm, dir)
+	socket, err := spawn(spec, vm, dir, exited)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("starting the supervisor: %w", err), machine.Own(spec.Driver, vm, nil).Close())
 	}
@@ -95,7 +96,7 @@ func launch(h *handover, dir *os.File) (*os.File, error) {
 	return socket, nil
 }
 
-func spawn(spec *Spec, vm *machine.Process, dir *os.File) (*os.File, error) {
+func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}) (*os.File, error) {
 	log, err := os.Create(filepath.Join(dir.Name(), logFile))
 	if err != nil {
 		return nil, err
@@ -116,8 +117,20 @@ func spawn(spec *Spec, vm *machine.Process, dir *os.File) (*os.File, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, errors.Join(err, near.Close())
 	}
-	go cmd.Wait() //nolint:errcheck // it only reaps; a failure is in the sandbox's record
+	go func() {
+		_ = cmd.Wait() // a failure is in the sandbox's record
+		close(exited)
+	}()
 	return near, nil
+}
+
+// AwaitExit is for the caller of Start, before it removes the template's files:
+// a stopped sandbox's supervisor may still be making a spare disk beside them.
+func (s *Sandbox) AwaitExit() {
+	select {
+	case <-s.exited:
+	case <-time.After(stopTimeout):
+	}
 }
 
 // Tether makes a detached sandbox end with this process.
