@@ -68,7 +68,7 @@ func checkConfig(dirs home.Dirs) Check {
 
 func checkFUSE(consequence string) Check {
 	if err := lazyfs.Available(); err != nil {
-		return Check{"fuse", Warning, fmt.Sprintf("%v: %s", err, consequence), "install fuse3; in a container, add the device /dev/fuse"}
+		return Check{"fuse", Warning, fmt.Sprintf("%v: %s", err, consequence), "install fuse3, and let this user read and write /dev/fuse; in a container, add that device"}
 	}
 	return Check{Name: "fuse", Status: OK, Detail: "/dev/fuse"}
 }
