@@ -113,7 +113,7 @@ func TestStateVolume(t *testing.T) {
 	n.ok("sbxpull", "stop", first)
 
 	other := n.start(ref, "--state", "beta", "--state-size", "16MiB").ID
-	got := n.sh(other, `echo betas-own-words >/state/note; sync; head -c 16777216 /dev/vdd | tr -d '\0' | grep -o '[a-z]*-own-words' | sort -u`, "-u", "root")
+	got := n.sh(other, `echo betas-own-words >/state/note; sync; head -c 16777216 /dev/vdd | tr -d '\0' | grep -oE '(alpha|beta)s-own-words' | sort -u`, "-u", "root")
 	assertEqual(t, "the raw drive, as root", got, "betas-own-words")
 	n.ok("sbxpull", "stop", other)
 
