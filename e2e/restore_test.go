@@ -249,3 +249,14 @@ func TestStartReadsNoLargeFile(t *testing.T) {
 	}
 	assertEqual(t, "labelled as from the cache", sandbox.Info().CachedTag, true)
 }
+
+// With it, a guest now and then panics on QEMU 7.2.
+func TestEmulatedKernelsDoWithoutCmpxchg16b(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	sandbox := must1(n.host().Start(t.Context(), busybox.ref(t), host.StartOptions{}))(t)
+	if !inLab && !must1(sandbox.Config(t.Context()))(t).Platform.Emulated {
+		t.Skip("this guest is on a real CPU")
+	}
+	assertEqual(t, "the kernel's features", n.sh(sandbox.ID(), "grep -m1 ^flags /proc/cpuinfo | grep -o 'cx[0-9]*'"), "cx8")
+}

@@ -126,6 +126,9 @@ func (d *driver) kernelArguments() []string {
 	// An emulated guest reads the host's TSC, and on a busy host it fails to
 	// calibrate it against the emulated timers.
 	args = append(args, "mitigations=off", "tsc=reliable", "no_timer_check")
+	// Before QEMU 8, cmpxchg16b leaves garbage in the flags, and an interrupt just
+	// after it now and then panics the kernel. Programs still see the feature.
+	args = append(args, "clearcpuid=141")
 	if cpu, err := cpuinfo.Host(); err == nil && cpu.TSCKHz() > 0 {
 		args = append(args, "tsc_early_khz="+strconv.Itoa(cpu.TSCKHz()))
 	}

@@ -190,7 +190,8 @@ func arguments(k *kernel.Kernel, memory int64) []string {
 	}
 	size := fmt.Sprintf("%dM", memory>>20)
 	return []string{
-		"-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off",
+		// Before QEMU 8, cmpxchg16b leaves garbage in the flags, which can panic either kernel.
+		"-accel", "tcg", "-cpu", "EPYC,+svm,+npt,-cx16,check=off",
 		// With more CPUs, QEMU 7.2 now and then runs stale code after the kernel has
 		// patched itself, as it does for each first VM, and the lab panics on an int3.
 		"-smp", cmp.Or(os.Getenv("SBX_LAB_CPUS"), "1"),
