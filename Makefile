@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-driver
+.PHONY: build demo test checks tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
@@ -11,9 +11,12 @@ build:
 demo: build
 	scripts/demo
 
-# Two at a time, since no part keeps two cores busy.
+# The end-to-end suite takes as long as all the rest, so the two run side by side.
 test:
-	$(MAKE) --jobs=2 --keep-going --output-sync=target images lint e2e unit lab-core
+	$(MAKE) --jobs=2 --keep-going --output-sync=recurse e2e checks
+
+checks: tools build
+	$(MAKE) --jobs=1 --keep-going lint unit lab-core
 
 tools:
 	scripts/install-tools test
