@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/machine"
 	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/internal/stray"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -87,6 +88,7 @@ func sweep(dirs home.Dirs, id string) bool {
 		return errors.Is(err, fs.ErrNotExist)
 	}
 	defer dir.Close()
+	stray.Kill(path)
 	log, _ := os.ReadFile(filepath.Join(path, logFile)) // it may have died before either file was written
 	r, err := readRecord(filepath.Join(path, recordFile))
 	if driver, unknown := platform.Driver(r.Driver); unknown == nil {

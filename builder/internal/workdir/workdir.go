@@ -12,6 +12,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/stray"
 )
 
 // Dir is a directory that is locked for as long as its process lives.
@@ -66,6 +67,7 @@ func sweep(parent string) {
 	for _, entry := range entries {
 		path := filepath.Join(parent, entry.Name())
 		if lock, err := Lock(impatient, path, nil); err == nil {
+			stray.Kill(path)
 			_ = (&Dir{path, lock}).Close() // the next sweep tries again
 		}
 	}
