@@ -90,9 +90,11 @@ func discard(b *testing.B, home, id string) {
 }
 
 func BenchmarkColdStart(b *testing.B) {
-	httpCheck := chromiumVariant(b, "chromium-http", "template.yaml", "./check.sh", "curl -sf http://127.0.0.1:9222/json/version")
-	coldStart(b, "check is an HTTP request", httpCheck, 0.05, 16)
-	coldStart(b, "check renders a page", shipped(b, "chromium"), 0.15, 0)
+	b.Run("http", func(b *testing.B) {
+		ref := chromiumVariant(b, "chromium-http", "template.yaml", "./check.sh", "curl -sf http://127.0.0.1:9222/json/version")
+		coldStart(b, "check is an HTTP request", ref, 0.05, 16)
+	})
+	b.Run("page", func(b *testing.B) { coldStart(b, "check renders a page", shipped(b, "chromium"), 0.15, 0) })
 }
 
 func coldStart(b *testing.B, kind, local string, share float64, requests int) {

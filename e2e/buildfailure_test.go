@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -208,4 +209,20 @@ func interruptBuilds(t *testing.T, interruptions []interruption) {
 		n.json(&verified, "sbxbuild", "verify", ref, "--clones", "2")
 		assertContains(t, builds[0].stdout+builds[1].stdout, verified.Digest.String())
 	}
+}
+
+// The first QEMU says what a kernel does on that fault, and ends after it has made its files.
+func TestABootThatTheEmulatorBreaksIsTriedAgain(t *testing.T) {
+	t.Parallel()
+	if inLab {
+		t.Skip("it is about QEMU")
+	}
+	qemu := must1(exec.LookPath("qemu-system-x86_64"))(t)
+	bin := writeTree(t, map[string]string{"qemu-system-x86_64": `#!/bin/sh
+case "$*" in *-kernel*) if mkdir "$0.broke" 2>/dev/null; then echo "Oops: int3: 0000"; exec ` + qemu + ` "$@" -initrd "$0"; fi; esac
+exec ` + qemu + ` "$@"`})
+	n := newNode(t)
+	n.env = []string{"PATH=" + bin + ":" + os.Getenv("PATH")}
+	n.build(smallRecipe(t, busyboxImage(t), "cpus: 2", nil))
+	must1(os.Stat(bin + "/qemu-system-x86_64.broke"))(t)
 }

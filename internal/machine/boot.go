@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/egress"
@@ -48,6 +50,25 @@ type BootSpec struct {
 
 // Boot returns a running guest, with the image mounted and its network up.
 func Boot(ctx context.Context, spec BootSpec) (*Machine, error) {
+	for attempt := 1; ; attempt++ {
+		m, err := boot(ctx, spec)
+		if !errors.Is(err, errStaleCode) || attempt == 3 {
+			return m, err
+		}
+		left, _ := os.ReadDir(spec.Dir)
+		for _, file := range left {
+			if file.Type() == os.ModeSocket || file.Name() == snapshotfmt.FileMemory {
+				_ = os.Remove(filepath.Join(spec.Dir, file.Name())) // the next boot reports one that stays
+			}
+		}
+	}
+}
+
+// errStaleCode is the emulator's fault: while a booting kernel patches itself,
+// another CPU may run the old code, and panic on its breakpoint.
+var errStaleCode = errors.New("the emulator ran stale code: try again, or use one CPU")
+
+func boot(ctx context.Context, spec BootSpec) (*Machine, error) {
 	agent, err := AgentPath()
 	if err != nil {
 		return nil, err
@@ -80,7 +101,10 @@ func Boot(ctx context.Context, spec BootSpec) (*Machine, error) {
 	m := Own(spec.Driver, process, spec.Console)
 	m.bundle = snapshotfmt.Bundle{Config: &snapshotfmt.Config{FormatVersion: snapshotfmt.Version, Machine: hardware}, Rootfs: spec.Rootfs, Scratch: scratch}
 	if err := m.setUp(ctx, spec); err != nil {
-		return nil, errors.Join(err, m.Close())
+		if err = errors.Join(err, m.Close()); spec.CPUs > 1 && strings.Contains(m.console.String(), "Oops: int3") {
+			err = errors.Join(err, errStaleCode)
+		}
+		return nil, err
 	}
 	return m, nil
 }
