@@ -110,7 +110,9 @@ func backing(drive vmm.Drive) object {
 	}
 	return object{
 		"driver": "file", "filename": drive.Path, "locking": "off",
-		"read-only": drive.ReadOnly, "cache": object{"no-flush": !drive.Durable},
+		// Or each restore would drop the file from the page cache, as after a move between hosts.
+		"drop-cache": false,
+		"read-only":  drive.ReadOnly, "cache": object{"no-flush": !drive.Durable},
 	}
 }
 
