@@ -10,6 +10,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 func TestLazyPoolMembersEndOneByOne(t *testing.T) {
@@ -43,6 +44,28 @@ func TestPoolLeavesDamagedFiles(t *testing.T) {
 	s := must1(pool.Claim(ctx, host.StartOptions{}))(t)
 	assertEqual(t, "the claim got the sandbox of the damaged files", s.ID() == damaged, false)
 	assertEqual(t, "it works", n.sh(s.ID(), "cat /tmp/warmed"), "warm")
+}
+
+func TestPoolLabelsATagThatItCouldNotRefresh(t *testing.T) {
+	skipInLab(t, "the label does not depend on the VMM")
+	t.Parallel()
+	n, store, ctx := newNode(t), t.TempDir(), t.Context()
+	ref := "file://" + store + "/pooled:latest"
+	n.ok("sbxbuild", "copy", busybox.ref(t), ref)
+	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
+	defer pool.Close()
+	labelled := func() bool {
+		must(t, pool.Wait(ctx))
+		return must1(pool.Claim(ctx, host.StartOptions{}))(t).Info().CachedTag
+	}
+	must(t, pool.Refresh(ctx))
+	assertEqual(t, "with the store up", labelled(), false)
+
+	must(t, os.RemoveAll(store))
+	assertIs(t, pool.Refresh(ctx), registry.ErrNotFound)
+	assertEqual(t, "with the store gone", labelled(), true)
+	pool.Resize(0)
+	assertEqual(t, "on a miss", labelled(), true)
 }
 
 func TestPoolInTheCallersProcess(t *testing.T) {

@@ -31,9 +31,7 @@ func (h *Host) Export(ctx context.Context, ref, dir string, opts ExportOptions) 
 			return nil, err
 		}
 	}
-	meter := h.newMeter(ref)
-	lease, stale, err := h.acquireLatest(ctx, ref, cache.Options{AnyPlatform: true, Progress: meter.part()})
-	meter.finish()
+	lease, stale, err := h.acquireLatest(ctx, ref, cache.Options{AnyPlatform: true})
 	if err != nil {
 		return nil, err
 	}

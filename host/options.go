@@ -236,9 +236,8 @@ func checkEnv(env []string) error {
 	return nil
 }
 
-// forSupervisor binds the options.
-func (o StartOptions) forSupervisor() (supervisor.Options, error) {
-	o, err := o.Bind()
+// forSupervisor is for options that are bound.
+func (o StartOptions) forSupervisor() supervisor.Options {
 	return supervisor.Options{
 		Env: o.Env, User: o.User, Workdir: o.Workdir, TTL: o.TTL,
 		Network: egress.Policy{Allow: o.Allow}, AuditLog: o.AuditLog,
@@ -246,7 +245,7 @@ func (o StartOptions) forSupervisor() (supervisor.Options, error) {
 		State: o.State, StateSize: o.StateSize,
 		Ports:   convert(o.Ports, func(p Port) supervisor.Port { return supervisor.Port(p) }),
 		Secrets: convert(o.Secrets, func(s Secret) secret.Spec { return secret.Spec(s) }),
-	}, err
+	}
 }
 
 func convert[From, To any](from []From, each func(From) To) []To {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/pool"
+	"github.com/sbxkit/sbxkit/internal/supervisor"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -155,7 +156,10 @@ func (p *Pool) claim(ctx context.Context, opts StartOptions, request pool.Reques
 	}
 	request.Prepare = func(m *pooled) error {
 		m.unwatch()
-		err := m.claim(ctx, opts)
+		err := m.inner.Claim(ctx, p.forSupervisor(opts)) // which stops it if it fails
+		if err == nil {
+			err = m.release(opts.Ephemeral)
+		}
 		if errors.Is(err, ErrStopped) {
 			return errors.Join(pool.ErrDead, err)
 		}
@@ -166,6 +170,13 @@ func (p *Pool) claim(ctx context.Context, opts StartOptions, request pool.Reques
 		return nil, err
 	}
 	return m.Sandbox, nil
+}
+
+// forSupervisor labels the tag as cached unless the store answered the last Refresh.
+func (p *Pool) forSupervisor(opts StartOptions) supervisor.Options {
+	options, last := opts.forSupervisor(), p.refreshErr.Load()
+	options.CachedTag = p.parsed.Digest == "" && (last == nil || *last != nil)
+	return options
 }
 
 // Resize changes how many sandboxes wait.

@@ -43,7 +43,12 @@ func (v *poolVersion) Release() { _ = v.lease.Close() } // it only held locks
 func (v *poolVersion) start(ctx context.Context, spec supervisor.Spec) (*Sandbox, error) {
 	spec.Template = v.pool.ref
 	pinned := v.pool.parsed.WithDigest(digest.Digest(v.lease.Digest))
-	return v.pool.host.restore(ctx, pinned.String(), cache.Options{Lazy: v.lease.Lazy, NoRecord: true}, spec)
+	lease, driver, err := v.pool.host.acquire(ctx, pinned.String(), cache.Options{Lazy: v.lease.Lazy, NoRecord: true})
+	if err != nil {
+		return nil, err
+	}
+	defer lease.Close()
+	return v.pool.host.restore(ctx, lease, driver, spec)
 }
 
 func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
@@ -64,15 +69,11 @@ func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
 
 // restore makes a sandbox that is ready at once, for a claim that found none waiting.
 func (v *poolVersion) restore(ctx context.Context, opts StartOptions) (*pooled, error) {
-	options, err := opts.forSupervisor()
+	s, err := v.start(ctx, supervisor.Spec{Options: v.pool.forSupervisor(opts)})
 	if err != nil {
 		return nil, err
 	}
-	s, err := v.start(ctx, supervisor.Spec{Options: options})
-	if err != nil {
-		return nil, err
-	}
-	return &pooled{Sandbox: s}, s.release(opts)
+	return &pooled{Sandbox: s}, s.release(opts.Ephemeral)
 }
 
 // pooled is a sandbox that is watched while it waits.

@@ -72,10 +72,13 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 	if err != nil {
 		return nil, nil, err
 	}
-	meter := h.newMeter(ref)
-	defer meter.finish()
+	if opts.Progress == nil {
+		meter := h.newMeter(ref)
+		defer meter.finish()
+		opts.Progress = meter.part()
+	}
 	var driver vmm.Driver
-	opts.Keys, opts.Logf, opts.Progress = h.keys, h.logf, meter.part()
+	opts.Keys, opts.Logf = h.keys, h.logf
 	// The platform that is accepted last is the lease's.
 	opts.Accept = func(p snapshotfmt.Platform) (err error) {
 		driver, err = platform.Match(h.dirs, p, h.overrides)
@@ -88,21 +91,13 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 // acquireLatest is for those who want what a tag names now, but had rather
 // have what it named before than nothing.
 func (h *Host) acquireLatest(ctx context.Context, ref string, opts cache.Options) (lease *cache.Lease, stale bool, err error) {
-	parsed, err := parseRef(ref)
-	if err != nil {
-		return nil, false, err
-	}
-	opts.Refresh, opts.Keys, opts.Logf = true, h.keys, h.logf
-	opts.Accept = func(p snapshotfmt.Platform) error {
-		_, err := platform.Match(h.dirs, p, h.overrides)
-		return err
-	}
-	lease, err = h.cache.Acquire(ctx, parsed, opts)
-	if !cache.Unreachable(err) || parsed.IsLocal() {
+	opts.Refresh = true
+	lease, _, err = h.acquire(ctx, ref, opts)
+	if parsed, _ := parseRef(ref); !cache.Unreachable(err) || parsed.IsLocal() {
 		return lease, false, err
 	}
 	opts.Offline = true
-	lease, offlineErr := h.cache.Acquire(context.WithoutCancel(ctx), parsed, opts)
+	lease, _, offlineErr := h.acquire(context.WithoutCancel(ctx), ref, opts)
 	if offlineErr != nil {
 		return nil, false, err
 	}

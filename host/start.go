@@ -2,12 +2,12 @@ package host
 
 import (
 	"context"
-	"errors"
 	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // Start restores a sandbox from the template that ref names, pulling what is
@@ -19,29 +19,30 @@ import (
 // of its own that runs this program's executable again.
 func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandbox, error) {
 	began := time.Now()
-	options, err := opts.forSupervisor()
+	opts, err := opts.Bind()
 	if err != nil {
 		return nil, err
 	}
-	s, err := h.restore(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill}, supervisor.Spec{Template: ref, Options: options, Began: began})
-	if err != nil {
-		return nil, err
-	}
-	return s, s.release(opts)
-}
-
-// restore fills in spec from the template that ref names. The sandbox ends with
-// this process until it is released.
-func (h *Host) restore(ctx context.Context, ref string, pull cache.Options, spec supervisor.Spec) (*Sandbox, error) {
-	lease, driver, err := h.acquire(ctx, ref, pull)
+	lease, driver, err := h.acquire(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill})
 	if err != nil {
 		return nil, err
 	}
 	defer lease.Close()
+	options := opts.forSupervisor()
+	options.CachedTag = !lease.Resolved && !strings.Contains(ref, "@")
+	s, err := h.restore(ctx, lease, driver, supervisor.Spec{Template: ref, Options: options, Began: began})
+	if err != nil {
+		return nil, err
+	}
+	return s, s.release(opts.Ephemeral)
+}
+
+// restore fills in spec from a leased template. The sandbox ends with this
+// process until it is released.
+func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Driver, spec supervisor.Spec) (*Sandbox, error) {
 	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
 	spec.Hold, spec.Watch = lease.Hold, lease.Watch
-	spec.CachedTag = !lease.Resolved && !strings.Contains(ref, "@")
 	inner, err := supervisor.Start(ctx, spec)
 	if err != nil {
 		return nil, err
@@ -49,21 +50,8 @@ func (h *Host) restore(ctx context.Context, ref string, pull cache.Options, spec
 	return &Sandbox{inner}, nil
 }
 
-// claim makes a warm sandbox ready. If it fails, the sandbox is stopped; if it
-// had died while it waited, the error is ErrStopped.
-func (s *Sandbox) claim(ctx context.Context, opts StartOptions) error {
-	options, err := opts.forSupervisor()
-	if err != nil {
-		return errors.Join(err, s.Stop(ctx))
-	}
-	if err := s.inner.Claim(ctx, options); err != nil {
-		return err
-	}
-	return s.release(opts)
-}
-
-func (s *Sandbox) release(opts StartOptions) error {
-	if opts.Ephemeral {
+func (s *Sandbox) release(ephemeral bool) error {
+	if ephemeral {
 		return nil
 	}
 	return s.inner.Detach()

@@ -92,7 +92,7 @@ func supervise() int {
 	s := &supervisor{spec: h.Spec, machine: machine.Own(driver, process, nil), record: record{
 		Driver: h.VMM, VM: h.VM,
 		Info: Info{
-			ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: Starting,
+			ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, State: Starting,
 			VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
 		},
 	}}

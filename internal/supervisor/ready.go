@@ -120,7 +120,7 @@ func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) erro
 	_, err = s.publish(func(info *Info) {
 		s.defaults = process
 		s.expireIn(o.TTL)
-		info.State, info.Phases, info.Started = Running, watch.Phases, time.Now()
+		info.State, info.Phases, info.Started, info.CachedTag = Running, watch.Phases, time.Now(), o.CachedTag
 	})
 	return err
 }

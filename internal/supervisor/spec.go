@@ -21,8 +21,6 @@ type Spec struct {
 	Bundle snapshotfmt.Bundle
 	// Template and Digest name the bundle in listings.
 	Template, Digest string
-	// CachedTag says that the store was not asked what Template names now.
-	CachedTag bool
 	// HotFile, if set, lists the pages to read ahead.
 	HotFile string
 	// SpareDir, if set, holds spare copies of the scratch disk.
@@ -58,6 +56,8 @@ type Options struct {
 	State           string
 	StateSize       int64
 	TTL             time.Duration
+	// CachedTag says that the store was not asked what the template's tag names now.
+	CachedTag bool
 }
 
 // Port is a listener on the host that leads to a port on the guest's loopback.
