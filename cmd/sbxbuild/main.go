@@ -26,8 +26,10 @@ after an interrupt, and 1 for any other failure.`,
 }
 
 func main() {
-	// Under a cgroup's cap, garbage must not double the heap. The rest is for buffers and a VMM.
-	_, _ = memlimit.Set(memlimit.WithRatio(0.7)) // with no cap to read, there is none to heed
+	cobra.OnInitialize(func() {
+		// Under a cgroup's cap, garbage must not double the heap. The rest is for buffers and a VMM.
+		_, _ = memlimit.Set(memlimit.WithRatio(0.7)) // with no cap to read, there is none to heed
+	})
 	os.Exit(cli.Main(root, exitCode))
 }
 
