@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
@@ -103,4 +104,28 @@ func TestStoreCommands(t *testing.T) {
 	says("freeing", "rm", "web:dev")
 	refuses(false, "not found", "rm", "web:dev")
 	says("[]", "ls", "--json")
+}
+
+func TestWhichCommandsKeepOtherHostsVariants(t *testing.T) {
+	t.Setenv("SBX_HOME", t.TempDir())
+	source := "file://" + t.TempDir() + "/web"
+	store := storetest.Open(t, source, registry.Options{})
+	for _, arch := range []string{"amd64", "arm64"} {
+		platform := snapshotfmt.Platform{Arch: arch, VMM: "qemu", VMMVersion: "7.2.0", SnapshotVersion: "7.2", Emulated: true}
+		tpl := snapshottest.New(t, snapshottest.Options{Name: "web", Pages: 16, Platform: platform})
+		storetest.Fill(t, store, tpl)
+		_, err := registry.Publish(t.Context(), store, arch, tpl.Manifest, registry.PublishOptions{})
+		storetest.Check(t, err)
+	}
+	for command, want := range map[string]int{"copy": 1, "copy --merge": 2, "push": 2, "push --replace": 1} {
+		dest := "file://" + t.TempDir() + "/web:latest"
+		for _, arch := range []string{"amd64", "arm64"} {
+			_, err := storeCommand(t, append(strings.Fields(command), source+":"+arch, dest)...)
+			storetest.Check(t, err)
+		}
+		variants, err := registry.Variants(t.Context(), storetest.Open(t, dest, registry.Options{}), "latest")
+		if err != nil || len(variants) != want {
+			t.Errorf("%s left %d variants, want %d: %v", command, len(variants), want, err)
+		}
+	}
 }
