@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test checks tools images lint unit e2e lab lab-core soak soak-host soak-race soak-lab bench bench-driver
+.PHONY: build demo test checks tools images lint unit e2e lab lab-core fuzz soak soak-host soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,7 +45,11 @@ lab lab-core: tools build
 	go test -c -o bin/e2e.test ./e2e
 	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 1h -test.run '$(LAB_TESTS)' || [ $$? = 77 ]
 
-soak: soak-host soak-race soak-lab
+FUZZTIME = 30s
+fuzz: tools
+	scripts/fuzz $(FUZZTIME)
+
+soak: soak-host fuzz soak-race soak-lab
 
 soak-host: images
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
