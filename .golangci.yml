@@ -37,10 +37,18 @@ linters:
             - {pkg: net, desc: the format knows no network}
             - {pkg: github.com/sbxkit/sbxkit/vmm, desc: the format knows no VM}
         middle:
-          files: ["**/registry/**", "**/internal/machine/**", "**/internal/supervisor/**", "**/internal/cache/**", "!$test"]
+          files: ["**/registry/**", "**/internal/{machine,supervisor,cache,pool}/**", "!$test"]
           deny:
             - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
             - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
+        lower:
+          files: ["**/internal/{egress,guest,lazyfs}/**", "!$test"]
+          deny:
+            - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/machine, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/supervisor, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/cache, desc: imports run one way}
         host:
           files: ["**/host/**", "**/cmd/sbxpull/**", "!$test"]
           deny:

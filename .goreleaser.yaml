@@ -24,7 +24,7 @@ builds:
 # One archive for all three: sbxbuild looks for sbxagent beside itself.
 archives:
   - formats: [tar.gz]
-    files: [README.md, docs/*, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
+    files: [README.md, docs/*, internal/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
 
 checksum:
   name_template: SHA256SUMS

@@ -9,10 +9,10 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func must[T any](value T, err error) T {

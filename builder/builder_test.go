@@ -15,9 +15,9 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
 	"github.com/sbxkit/sbxkit/builder/recipe"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func TestBadOptionsAreRefusedBeforeAnyWork(t *testing.T) {

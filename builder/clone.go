@@ -18,8 +18,11 @@ const (
 )
 
 func checkClones(n int, verifying bool) error {
-	if n < 0 || n > maxClones || n == 1 && verifying {
-		return fmt.Errorf("--clones takes 2 to %d: it takes two to see that clones differ", maxClones)
+	switch {
+	case n < 0 || n > maxClones:
+		return fmt.Errorf("--clones takes 1 to %d", maxClones)
+	case n == 1 && verifying:
+		return fmt.Errorf("--clones takes 2 to %d here: it takes two to see that clones differ", maxClones)
 	}
 	return nil
 }

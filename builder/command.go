@@ -19,7 +19,6 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -156,12 +155,8 @@ func (v vm) outcome(exit guest.Exit, err error) error {
 		return mark(err, ErrInvalid)
 	case err != nil || exit.Code == 0:
 		return v.explain(err)
-	case exit.OutOfMemory:
-		return fmt.Errorf("it ran out of memory (exit status %d): raise the recipe's memory, now %s", exit.Code, units.FormatSize(machine.Memory))
-	case exit.DiskFull:
-		return fmt.Errorf("it ran out of disk space (exit status %d): raise the recipe's disk, now %s", exit.Code, units.FormatSize(machine.Disk))
 	}
-	return fmt.Errorf("exit status %d", exit.Code)
+	return cmp.Or(exit.Shortage(machine.Memory, machine.Disk), fmt.Errorf("exit status %d", exit.Code))
 }
 
 // commandError names the command that failed, and keeps its last output.

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/errkind"
 )
 
 // The kinds of failure that callers tell apart. A fault that a retry may cure
@@ -47,24 +49,13 @@ func withOutput(err error, output string) error {
 	return &StageError{Err: err, Output: output}
 }
 
-// marked is an error that also matches others, which do not show in its message.
-type marked struct {
-	error
-	kind error
-}
-
-func (e marked) Unwrap() []error { return []error{e.error, e.kind} }
-
 // mark makes err match kind.
 func mark(err, kind error) error {
 	if stage, ok := errors.AsType[*StageError](err); ok {
-		stage.Err = marked{stage.Err, kind}
+		stage.Err = errkind.Mark(stage.Err, kind)
 		return stage
 	}
-	if err == nil {
-		return nil
-	}
-	return marked{err, kind}
+	return errkind.Mark(err, kind)
 }
 
 func invalidf(format string, args ...any) error { return mark(fmt.Errorf(format, args...), ErrInvalid) }

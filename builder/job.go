@@ -13,6 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
 	"github.com/sbxkit/sbxkit/builder/internal/workdir"
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/progress"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -84,7 +85,7 @@ func (j *job) finish(err error) (*Result, error) {
 	failure.Cause = j.secrets.MaskString(failure.Cause)
 	j.result.Failure = failure
 	j.log.Record("%v", err)
-	return j.result, marked{errors.New(j.secrets.MaskString(err.Error())), err}
+	return j.result, errkind.Mark(errors.New(j.secrets.MaskString(err.Error())), err)
 }
 
 // subdir makes a new directory in the work directory.

@@ -11,7 +11,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const (
@@ -89,7 +89,7 @@ func httpProbe(dial dialer, url string) probe {
 		}
 		response, err := client.Do(request)
 		if err != nil {
-			return errors.New(wire.Printable(err.Error()))
+			return errors.New(printable.Text(err.Error()))
 		}
 		response.Body.Close()
 		if response.StatusCode >= http.StatusBadRequest {

@@ -14,8 +14,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/internal/printable"
 	"github.com/sbxkit/sbxkit/internal/supervisor"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
@@ -153,7 +153,7 @@ func (j *job) readMetadata(ctx context.Context, store registry.Store, manifest [
 func (j *job) tryClones(ctx context.Context, spec supervisor.Spec, n int, stage *Stage) error {
 	what := ""
 	if check := spec.Bundle.Config.Check; check != nil {
-		what = wire.Printable(abridged(strings.Join(check.Argv, " ")))
+		what = printable.Text(abridged(strings.Join(check.Argv, " ")))
 	} else {
 		j.warn("the template has no check, so it is proven only to restore")
 	}

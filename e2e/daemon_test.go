@@ -52,7 +52,18 @@ func TestDaemonAPI(t *testing.T) {
 		var archive bytes.Buffer
 		must(t, s.CopyOut(ctx, "new dir", &archive))
 		must(t, s.CopyIn(ctx, "/tmp/copy", &archive))
-		assertEqual(t, "copy", string(must1(s.ReadFile(ctx, "/tmp/copy/a&b=#.sh"))(t)), "#!/bin/sh\necho ran")
+		assertEqual(t, "copy", string(must1(s.ReadFile(ctx, "/tmp/copy/a&b=#.sh", 18))(t)), "#!/bin/sh\necho ran")
+		for _, files := range []interface {
+			ReadFile(context.Context, string, int64) ([]byte, error)
+			WriteFile(context.Context, string, []byte, fs.FileMode) error
+		}{s, must1(n.host().Sandbox(s.ID()))(t)} {
+			content := fmt.Appendf(nil, "%T", files)
+			must(t, files.WriteFile(ctx, "both", content, 0o600))
+			assertEqual(t, "content", string(must1(files.ReadFile(ctx, "both", 1<<40))(t)), string(content))
+			_, err := files.ReadFile(ctx, "both", 3)
+			assertContains(t, fmt.Sprint(err), "larger than 3 bytes")
+			assertIs(t, files.WriteFile(ctx, "/tmp/", nil, 0o600), host.ErrInvalidOption)
+		}
 		assertIs(t, s.CopyOut(ctx, "/missing", io.Discard), fs.ErrNotExist)
 	})
 	t.Run("ports", func(t *testing.T) {

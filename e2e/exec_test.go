@@ -52,6 +52,8 @@ func TestExec(t *testing.T) {
 		assertEqual(t, "not found", n.fails("not in the guest's PATH", "sbxpull", "exec", id, "--", "nothing").code, 127)
 		assertEqual(t, "not executable", n.fails("permission denied", "sbxpull", "exec", id, "--", "/tmp/baked").code, 126)
 		assertEqual(t, "no user", n.fails(`user "ghost"`, "sbxpull", "exec", "-u", "ghost", id, "--", "true").code, 125)
+		assertEqual(t, "bad port", n.fails("junk", "sbxpull", "run", "-p", "junk", "any").code, 2)
+		assertEqual(t, "no env file", n.fails("absent", "sbxpull", "exec", "--env-file", "absent", id, "--", "true").code, 2)
 		assertEqual(t, "no sandbox", n.fails("no such sandbox", "sbxpull", "exec", "zzz", "--", "true").code, 125)
 	})
 	t.Run("what is left running stays, and is reaped", func(t *testing.T) {

@@ -37,8 +37,8 @@ type Terminal struct {
 	Resize <-chan WindowSize
 }
 
-// WindowSize is struct{ Rows, Cols int }, in characters.
-type WindowSize = guest.WindowSize
+// WindowSize is a terminal's size in characters.
+type WindowSize = struct{ Rows, Cols int }
 
 // Exit is how a command ended.
 type Exit struct {

@@ -1,8 +1,10 @@
 package host
 
 import (
+	"bytes"
 	"context"
 	"io"
+	"io/fs"
 	"os"
 	"path"
 
@@ -18,6 +20,15 @@ import (
 func (s *Sandbox) ReadFile(ctx context.Context, path string, limit int64) ([]byte, error) {
 	data, err := s.inner.Guest().ReadFile(ctx, path, limit)
 	return data, s.inner.Explain(err)
+}
+
+// WriteFile replaces a file atomically, and makes its missing directories.
+func (s *Sandbox) WriteFile(ctx context.Context, path string, content []byte, perm fs.FileMode) error {
+	dir, tar, err := archive.OneFile(path, perm, int64(len(content)), bytes.NewReader(content))
+	if err != nil {
+		return invalid(err)
+	}
+	return s.CopyIn(ctx, dir, tar)
 }
 
 // CopyIn unpacks a tar in the guest, for the sandbox's user. As with cp, it goes

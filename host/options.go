@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/project"
 	"github.com/sbxkit/sbxkit/internal/secret"
@@ -235,6 +236,8 @@ func checkEnv(env []string) error {
 	}
 	return nil
 }
+
+func (o StartOptions) forCache() cache.Options { return cache.Options{Lazy: o.Lazy, NoFill: o.NoFill} }
 
 // forSupervisor is for options that are bound.
 func (o StartOptions) forSupervisor() supervisor.Options {

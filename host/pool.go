@@ -130,7 +130,7 @@ func (p *Pool) Claim(ctx context.Context, opts StartOptions) (*Sandbox, error) {
 // Resolve returns the digest of the template that Start would restore with these
 // options, having applied this Host's keys and pulled what Start would. It is for
 // ClaimWarm, when the pool is another process's.
-func (h *Host) Resolve(ctx context.Context, ref string, opts PullOptions) (string, error) {
+func (h *Host) Resolve(ctx context.Context, ref string, opts StartOptions) (string, error) {
 	lease, _, err := h.acquire(ctx, ref, opts.forCache())
 	if err != nil {
 		return "", err

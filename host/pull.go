@@ -11,18 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
-// PullOptions say how a sandbox gets its template. By default a cached tag is
-// used as it is, and any other template is pulled whole first.
-type PullOptions struct {
-	// Refresh asks the store what the tag names, even if it is cached.
-	Refresh bool `json:"refresh,omitempty"`
-	// Lazy starts as soon as the hot set has arrived, and reads other pages on
-	// demand while the rest fills in behind.
-	Lazy bool `json:"lazy,omitempty"`
-	// NoFill, with Lazy, downloads only what is read.
-	NoFill bool `json:"noFill,omitempty"`
-}
-
 // Template is a template that is whole on this host.
 type Template struct {
 	Ref    string `json:"ref"`
@@ -59,10 +47,6 @@ func describeLease(ref string, lease *cache.Lease, stale bool) *Template {
 func parseRef(ref string) (registry.Ref, error) {
 	parsed, err := registry.ParseRef(ref)
 	return parsed, invalid(err)
-}
-
-func (o PullOptions) forCache() cache.Options {
-	return cache.Options{Refresh: o.Refresh, Lazy: o.Lazy, NoFill: o.NoFill}
 }
 
 // acquire returns a template that is trusted and ready to restore, and the

@@ -16,11 +16,11 @@ import (
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
 	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // pullFixture is a host, and a way to publish templates that it accepts.
@@ -222,7 +222,7 @@ func TestAVersionThatDoesNotRestoreLeavesTheTagAlone(t *testing.T) {
 	if err := pool.Refresh(t.Context()); err == nil || !strings.Contains(err.Error(), "warming") {
 		t.Fatalf("got %v", err)
 	}
-	if got, err := f.Resolve(t.Context(), ref, host.PullOptions{}); got != string(first.Digest) {
+	if got, err := f.Resolve(t.Context(), ref, host.StartOptions{}); got != string(first.Digest) {
 		t.Errorf("the tag names %s: %v", got, err)
 	}
 }

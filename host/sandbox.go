@@ -56,7 +56,7 @@ type SandboxInfo struct {
 // Phase is one part of a start.
 type Phase struct {
 	Name string        `json:"name"`
-	Took time.Duration `json:"nanos"`
+	Took time.Duration `json:"durationNanos"`
 }
 
 func describe(i supervisor.Info) SandboxInfo {

@@ -23,7 +23,7 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 	if err != nil {
 		return nil, err
 	}
-	lease, driver, err := h.acquire(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill})
+	lease, driver, err := h.acquire(ctx, ref, opts.forCache())
 	if err != nil {
 		return nil, err
 	}

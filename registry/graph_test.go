@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/dirstore"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // Whatever a store gives for a manifest, no digest from it can leave the store.

@@ -8,10 +8,10 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // addMirror gives p a mirror on the same site. In S3 it shares p's proxy.

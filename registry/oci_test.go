@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func dockerLogin(t *testing.T, host, password string) {

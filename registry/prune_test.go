@@ -14,11 +14,11 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // Ten builds share packs, the second is stable, and a push is under way that

@@ -14,10 +14,10 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func publishSendsOnlyWhatIsMissing(t *testing.T, p *place) {

@@ -109,7 +109,7 @@ func (r *repository) readBytes(ctx context.Context, desc ocispec.Descriptor) ([]
 	if data, ok := embedded(desc); ok {
 		return data, nil
 	}
-	if desc.Size <= 0 || desc.Size > backend.MaxManifestSize {
+	if desc.Size <= 0 || desc.Size > snapshotfmt.MaxManifestSize {
 		return nil, fmt.Errorf("%w: blob %s has size %d", snapshotfmt.ErrCorrupt, desc.Digest, desc.Size)
 	}
 	var data []byte

@@ -18,11 +18,11 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // The stand-in for MinIO must pass the same suite, or it would fail only on

@@ -4,10 +4,10 @@ import (
 	"encoding/json"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func signaturesBindTheName(t *testing.T, p *place) {

@@ -9,12 +9,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // tool returns a function that runs a program in dir. Anything that it tries to

@@ -70,7 +70,7 @@ func TestDamagedLayers(t *testing.T) {
 		"unexpected EOF":      packed[:len(packed)-3],
 		"invalid checksum":    flipped,
 		"invalid tar header":  bytes.Repeat([]byte("not a tar"), 100),
-		"xz or bzip2":         []byte("\xfd7zXZ\x00\x00\x04 and so on"),
+		"compressed with xz":  []byte("\xfd7zXZ\x00\x00\x04 and so on"),
 		"window size":         []byte("\x28\xb5\x2f\xfd\x00\xa0\x01\x00\x00"),
 	} {
 		if err := refusal(t.Context(), t, layer); !strings.Contains(err.Error(), want) {

@@ -2,20 +2,15 @@ package rootfs
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
+	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
-const (
-	chunkSize = 256 << 10
-	// maxZstdWindow is what zstd itself accepts without being asked for more.
-	maxZstdWindow = 128 << 20
-)
+const chunkSize = 256 << 10
 
 // readLayer calls read with the layer's tar. Fetching (with its digest check),
 // inflating and read each have a goroutine, so inflating sets the pace.
@@ -28,12 +23,11 @@ func readLayer(ctx context.Context, layer Layer, read func(io.Reader) error) err
 	blob := readAhead(ctx, source, 8)
 	defer blob.stop()
 
-	inflater, err := decompress(bufio.NewReaderSize(blob, 64<<10))
+	inflater, err := inflate(bufio.NewReaderSize(blob, 64<<10))
 	if err == nil {
 		archive := readAhead(ctx, inflater, 32)
 		err = read(archive)
 		archive.stop()
-		inflater.Close()
 	}
 	if err == nil || errors.Is(err, ErrLimit) {
 		return err
@@ -46,25 +40,13 @@ func readLayer(ctx context.Context, layer Layer, read func(io.Reader) error) err
 	return err
 }
 
-func decompress(r *bufio.Reader) (io.ReadCloser, error) {
-	magic, err := r.Peek(10)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
+func inflate(r *bufio.Reader) (io.Reader, error) {
+	switch format := decompress.Peek(r); format {
+	case decompress.None, decompress.Gzip, decompress.Zstd:
+		return decompress.Reader(r)
+	default:
+		return nil, fmt.Errorf("it is compressed with %s: a layer must be gzip, zstd or a plain tar", format)
 	}
-	skippable := len(magic) >= 4 && magic[0]&0xf0 == 0x50 && string(magic[1:4]) == "\x2a\x4d\x18"
-	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b\x08")):
-		return gzip.NewReader(r)
-	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")) || skippable:
-		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
-		if err != nil {
-			return nil, err
-		}
-		return decoder.IOReadCloser(), nil
-	case bytes.HasPrefix(magic, []byte("\xfd7zXZ\x00")) || bytes.HasPrefix(magic, []byte("BZh")) && bytes.HasSuffix(magic, []byte("1AY&SY")):
-		return nil, errors.New("it is compressed with xz or bzip2: a layer must be gzip, zstd or a plain tar")
-	}
-	return io.NopCloser(r), nil
 }
 
 // aheadReader reads from its source in a goroutine.

@@ -17,8 +17,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func TestDamagedBlobsAreNamedErrors(t *testing.T) {

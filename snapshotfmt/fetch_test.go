@@ -14,8 +14,8 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // gatedSource asks before each read of a pack.

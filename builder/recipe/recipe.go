@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/internal/textfile"
 	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/internal/yamlfile"
@@ -95,11 +96,11 @@ func (r *Recipe) Dir() string { return filepath.Dir(r.Path) }
 func Load(path string) (*Recipe, error) {
 	file, err := find(path)
 	if err != nil {
-		return nil, invalid{err}
+		return nil, invalid(err)
 	}
 	data, err := yamlfile.Load(file)
 	if err != nil {
-		return nil, invalid{err}
+		return nil, invalid(err)
 	}
 	return Parse(file, data)
 }
@@ -115,7 +116,7 @@ func Parse(path string, data []byte) (*Recipe, error) {
 		Network: Network{Public: true},
 	}}
 	if err := yamlfile.Parse(path, data, p.decode); err != nil {
-		return nil, invalid{err}
+		return nil, invalid(err)
 	}
 	p.Text = string(textfile.Normalize(data))
 	return p.Recipe, nil
@@ -158,6 +159,4 @@ func inAnyCase(path string) string {
 
 // invalid makes an error match ErrInvalid, and keeps its text, which starts
 // with the file and line as editors expect.
-type invalid struct{ error }
-
-func (e invalid) Unwrap() []error { return []error{e.error, ErrInvalid} }
+func invalid(err error) error { return errkind.Mark(err, ErrInvalid) }

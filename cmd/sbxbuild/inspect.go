@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -84,7 +84,7 @@ func (v inspected) print(w io.Writer) {
 	c, s, size := v.Config, v.Stats, units.FormatSize
 	row := func(label, format string, args ...any) {
 		// Whoever built the template chose much of this text.
-		if text := strings.Join(strings.Fields(wire.Printable(fmt.Sprintf(format, args...))), " "); text != "" {
+		if text := strings.Join(strings.Fields(printable.Text(fmt.Sprintf(format, args...))), " "); text != "" {
 			fmt.Fprintf(w, "%s\t%s\n", label, text)
 		}
 	}

@@ -32,7 +32,7 @@ func (r *runFlags) add(cmd *cobra.Command) {
 	f := cmd.Flags()
 	f.Var(cli.Size(&r.limits.MaxSize), "max-size", "fail if the stored template is larger")
 	f.Var(cli.Duration(&r.limits.MaxRestore), "max-restore", "fail if the median restore takes longer")
-	f.IntVar(&r.clones, "clones", 0, "time and verify `N` clones (default 3)")
+	f.IntVar(&r.clones, "clones", 0, "time and verify `N` clones (default: 3, or 1 if no gate or report needs them)")
 	f.Var(cli.Duration(&r.timeout), "timeout", "give up after this long, with exit status 75")
 	f.StringArrayVar(&r.reports, "report", nil, "write a report to `FILE`, ending in .html, .json or .md, also on failure (repeatable)")
 }

@@ -12,9 +12,9 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/printable"
 	"github.com/sbxkit/sbxkit/internal/units"
 )
 
@@ -47,7 +47,7 @@ func openCache() (*cache.Cache, home.Dirs, error) {
 }
 
 func cachedName(info cache.Info) string {
-	return wire.Printable(cmp.Or(strings.Join(info.Refs, " "), "("+info.Name+")"))
+	return printable.Text(cmp.Or(strings.Join(info.Refs, " "), "("+info.Name+")"))
 }
 
 func listCache(cmd *cobra.Command, _ []string) error {

@@ -29,7 +29,7 @@ func claimFromDaemon(cmd *cobra.Command, h *host.Host, ref string, opts host.Sta
 	if !hasWarm(ctx, daemon, ref) {
 		return "", false, nil
 	}
-	digest, err := h.Resolve(ctx, ref, host.PullOptions{Lazy: opts.Lazy, NoFill: opts.NoFill})
+	digest, err := h.Resolve(ctx, ref, opts)
 	if err != nil {
 		return "", false, err
 	}

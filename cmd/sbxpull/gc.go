@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -57,7 +56,7 @@ was wanted by the last sync, always stays. Project drives unused for a week go t
 }
 
 func collectProjects(dirs home.Dirs, all bool, result *cache.GCResult) error {
-	keep := 7 * 24 * time.Hour
+	keep := project.KeepUnused
 	if all {
 		keep = 0
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 func init() { root.AddCommand(newLogsCommand()) }
@@ -30,7 +30,7 @@ func newLogsCommand() *cobra.Command {
 			}
 			return cli.Print(cmd, map[string]string{"console": string(console)}, func(w io.Writer) {
 				for line := range strings.Lines(string(console)) {
-					fmt.Fprint(w, wire.Printable(line))
+					fmt.Fprint(w, printable.Text(line))
 				}
 			})
 		},

@@ -101,8 +101,8 @@ func isNull(f *os.File) bool {
 
 // sandboxFailure keeps our failures apart from the command's own statuses.
 func sandboxFailure(err error) error {
-	if err == nil {
-		return nil
+	if _, coded := errors.AsType[*cli.ExitError](err); err == nil || coded || errors.Is(err, host.ErrInvalidOption) {
+		return err
 	}
 	return &cli.ExitError{Code: cli.ExitSandbox, Err: err}
 }

@@ -74,10 +74,12 @@ func (s *Sandbox) Forward(ctx context.Context, port host.Port) (opened host.Port
 	return opened, nil
 }
 
-// ReadFile returns a file of up to 64 MiB. CopyOut has no limit.
-func (s *Sandbox) ReadFile(ctx context.Context, path string) ([]byte, error) {
+// ReadFile returns a file's content, or an error if it has more than limit bytes
+// or more than 64 MiB. CopyOut has no limit.
+func (s *Sandbox) ReadFile(ctx context.Context, path string, limit int64) ([]byte, error) {
 	var content bytes.Buffer
-	if err := s.client.transfer(ctx, http.MethodGet, s.at("/file?path="+url.QueryEscape(path)), nil, &content); err != nil {
+	rest := fmt.Sprintf("/file?path=%s&limit=%d", url.QueryEscape(path), limit)
+	if err := s.client.transfer(ctx, http.MethodGet, s.at(rest), nil, &content); err != nil {
 		return nil, err
 	}
 	return content.Bytes(), nil

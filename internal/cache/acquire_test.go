@@ -11,10 +11,10 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func storeDir(ref registry.Ref) string { return strings.TrimPrefix(ref.Repository(), "file://") }

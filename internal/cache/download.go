@@ -9,6 +9,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/flock"
 	"github.com/sbxkit/sbxkit/internal/scratch"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -155,7 +156,7 @@ func (d *download) finish(ctx context.Context) error {
 		switch {
 		case e.whole():
 			return nil
-		case d.journal == nil || !isAt(d.journal, e.path(journalFile)):
+		case d.journal == nil || !flock.IsAt(d.journal, e.path(journalFile)):
 			return errStartAgain
 		case damage != nil:
 			return errors.Join(fmt.Errorf("%w, since a template that it drew on is damaged (run sbxpull cache verify): %w", errStartAgain, damage), e.empty())

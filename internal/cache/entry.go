@@ -91,15 +91,6 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 	return e, nil
 }
 
-func isAt(f *os.File, path string) bool {
-	open, err := f.Stat()
-	if err != nil {
-		return false
-	}
-	named, err := os.Stat(path)
-	return err == nil && os.SameFile(open, named)
-}
-
 // touch records a use, for eviction's order.
 func (e *entry) touch() { _ = os.Chtimes(e.path(manifestFile), time.Time{}, time.Now()) }
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // unrelated publishes templates that share nothing, and take 1.8 MiB each.

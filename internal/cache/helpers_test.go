@@ -14,11 +14,11 @@ import (
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
 	"github.com/sbxkit/sbxkit/internal/reexec"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 const (

@@ -18,10 +18,10 @@ import (
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
 	"github.com/sbxkit/sbxkit/internal/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 var noFill = cache.Options{Lazy: true, NoFill: true}

@@ -8,11 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 func TestFaults(t *testing.T) {

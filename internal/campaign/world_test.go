@@ -18,10 +18,10 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/cache"
 	"github.com/sbxkit/sbxkit/internal/reexec"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // The kinds of trouble.

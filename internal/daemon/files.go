@@ -1,17 +1,16 @@
 package daemon
 
 import (
-	"archive/tar"
 	"bytes"
 	"cmp"
 	"io"
+	"io/fs"
 	"net/http"
-	"path"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/archive"
 )
 
 // maxFile bounds a file that is held in memory. Archives stream, and have no limit.
@@ -30,7 +29,11 @@ func readFile(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 	if err != nil {
 		return err
 	}
-	content, err := s.ReadFile(r.Context(), name, maxFile)
+	limit, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("limit"), strconv.Itoa(maxFile)), 10, 64)
+	if err != nil {
+		return invalidf("limit is a number of bytes")
+	}
+	content, err := s.ReadFile(r.Context(), name, int64(min(limit, maxFile)))
 	if err != nil {
 		return err
 	}
@@ -41,10 +44,6 @@ func writeFile(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 	name, err := guestPath(r)
 	if err != nil {
 		return err
-	}
-	dir, base := path.Split(name)
-	if base == "" || base == "." || base == ".." {
-		return invalidf("%q names a directory, not a file", name)
 	}
 	mode, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("mode"), "644"), 8, 9)
 	if err != nil {
@@ -58,13 +57,11 @@ func writeFile(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 		}
 		content, size = bytes.NewReader(data), int64(len(data))
 	}
-	var head bytes.Buffer
-	if err := tar.NewWriter(&head).WriteHeader(&tar.Header{Name: base, Size: size, Mode: int64(mode), ModTime: time.Now()}); err != nil {
+	dir, tar, err := archive.OneFile(name, fs.FileMode(mode), size, content)
+	if err != nil {
 		return invalidf("%w", err)
 	}
-	const block = 512
-	end := bytes.NewReader(make([]byte, -size&(block-1)+2*block))
-	return done(w, s.CopyIn(r.Context(), cmp.Or(dir, "./"), io.MultiReader(&head, content, end)))
+	return done(w, s.CopyIn(r.Context(), dir, tar))
 }
 
 func copyIn(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {

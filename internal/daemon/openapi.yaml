@@ -128,6 +128,8 @@ paths:
     get:
       operationId: readFile
       summary: Read a file of up to 64 MiB
+      parameters:
+        - {name: limit, in: query, description: Refuses a file of more bytes than this., schema: {type: integer, minimum: 0}}
       responses:
         "200":
           description: Its content.
@@ -315,10 +317,10 @@ components:
     Phase:
       type: object
       description: One part of the way to ready.
-      required: [name, nanos]
+      required: [name, durationNanos]
       properties:
         name: {type: string}
-        nanos: {type: integer}
+        durationNanos: {type: integer}
     Pool:
       type: object
       required: [template, ready, size, idle, stale, hits, misses, failures]

@@ -32,7 +32,7 @@ func Open(path string, mode Mode) (*os.File, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err = Lock(f, mode); err == nil && isAt(f, path) {
+		if err = Lock(f, mode); err == nil && IsAt(f, path) {
 			return f, nil
 		}
 		f.Close()
@@ -56,7 +56,8 @@ func Lock(f *os.File, mode Mode) error {
 	}
 }
 
-func isAt(f *os.File, path string) bool {
+// IsAt reports whether f is still the file at path.
+func IsAt(f *os.File, path string) bool {
 	opened, err := f.Stat()
 	if err != nil {
 		return false

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const (
@@ -31,7 +32,7 @@ var tarTypes = [...]struct {
 func checkEntry(e *wire.Entry) error {
 	if !isInside(e.Path) || len(e.Link) > maxPath ||
 		e.Size < 0 || e.Size > maxBytes || e.Change > wire.Deleted {
-		return fmt.Errorf("%w: a bad entry for %q", wire.ErrProtocol, wire.Printable(e.Path))
+		return fmt.Errorf("%w: a bad entry for %q", wire.ErrProtocol, printable.Text(e.Path))
 	}
 	return nil
 }
@@ -69,7 +70,7 @@ func (w *walkOrder) check(e *wire.Entry) error {
 	}
 	_, linked := w.linkable[maphash.String(w.seed, e.Link)]
 	if len(w.dirs) == 0 && parent != "." || key <= w.last || e.Path == "." && !isDir || e.HardLink && !linked {
-		return fmt.Errorf("%w: %q is out of place", wire.ErrProtocol, wire.Printable(e.Path))
+		return fmt.Errorf("%w: %q is out of place", wire.ErrProtocol, printable.Text(e.Path))
 	}
 	w.last = key
 	switch {
@@ -86,7 +87,7 @@ func toHeader(e *wire.Entry, layer bool) (*tar.Header, error) {
 	dir, name := path.Split(e.Path)
 	switch {
 	case layer && strings.HasPrefix(name, whiteoutPrefix):
-		return nil, fmt.Errorf("%q cannot be stored, since in a layer such a name means a deletion: rename it", wire.Printable(e.Path))
+		return nil, fmt.Errorf("%q cannot be stored, since in a layer such a name means a deletion: rename it", printable.Text(e.Path))
 	case layer && e.Change == wire.Deleted:
 		return &tar.Header{Typeflag: tar.TypeReg, Name: dir + whiteoutPrefix + name, Mode: 0o644, ModTime: time.Unix(0, 0)}, nil
 	}
@@ -98,7 +99,7 @@ func toHeader(e *wire.Entry, layer bool) (*tar.Header, error) {
 	}
 	switch {
 	case h.Typeflag == 0:
-		return nil, fmt.Errorf("%w: %q has mode %o", wire.ErrProtocol, wire.Printable(e.Path), e.Mode)
+		return nil, fmt.Errorf("%w: %q has mode %o", wire.ErrProtocol, printable.Text(e.Path), e.Mode)
 	case e.HardLink:
 		h.Typeflag, h.Linkname = tar.TypeLink, e.Link
 	case h.Typeflag == tar.TypeReg:

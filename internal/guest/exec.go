@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/units"
 )
 
 // Command is a program to run in the guest.
@@ -41,10 +42,22 @@ type Terminal struct {
 }
 
 // WindowSize is a terminal's size in characters.
-type WindowSize = wire.WindowSize
+type WindowSize = struct{ Rows, Cols int }
 
 // Exit is how a program ended.
-type Exit = wire.Exit
+type Exit wire.Exit
+
+// Shortage says what a program that failed ran out of, in a guest with this much
+// memory and disk. It is nil if there was enough of both.
+func (e Exit) Shortage(memory, disk int64) error {
+	switch {
+	case e.OutOfMemory:
+		return fmt.Errorf("it ran out of memory (exit status %d): raise the recipe's memory, now %s", e.Code, units.FormatSize(memory))
+	case e.DiskFull:
+		return fmt.Errorf("it ran out of disk space (exit status %d): raise the recipe's disk, now %s", e.Code, units.FormatSize(disk))
+	}
+	return nil
+}
 
 // ErrOutputLimit means that a program passed its MaxOutput and was killed.
 var ErrOutputLimit = errors.New("the command's output passed its limit")
@@ -115,7 +128,7 @@ func sendEvents(ctx context.Context, m *wire.Messages, signals <-chan syscall.Si
 				resize = nil
 				continue
 			}
-			_ = m.Send(wire.KindResize, wire.Encode(&size))
+			_ = m.Send(wire.KindResize, wire.Encode((*wire.WindowSize)(&size)))
 		case <-ctx.Done():
 			return
 		}
@@ -156,7 +169,7 @@ func receiveOutput(m *wire.Messages, cmd *Command, unacknowledged <-chan struct{
 			default:
 			}
 		case wire.KindDone:
-			if err := wire.Decode(payload, exit); err != nil {
+			if err := wire.Decode(payload, (*wire.Exit)(exit)); err != nil {
 				return err
 			}
 			if exit.Code < 0 || exit.Code > 255 {

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
 const debMagic = "!<arch>\n"
@@ -43,7 +45,7 @@ func debData(r io.ReaderAt) (io.Reader, error) {
 		}
 		offset += int64(len(header))
 		if strings.HasPrefix(string(header[:16]), "data.tar") {
-			return decompress(io.NewSectionReader(r, offset, int64(size)))
+			return decompress.Reader(io.NewSectionReader(r, offset, int64(size)))
 		}
 		offset += int64(size + size%2)
 	}

@@ -1,9 +1,7 @@
 package kernel
 
 import (
-	"bufio"
 	"bytes"
-	"compress/bzip2"
 	"debug/elf"
 	"encoding/binary"
 	"errors"
@@ -12,10 +10,7 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
-	"github.com/pierrec/lz4/v4"
-	"github.com/ulikunitz/xz"
+	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
 // maxFile bounds a kernel or a module, packed or not. It leaves room for debug symbols.
@@ -66,7 +61,7 @@ func unwrap(data []byte) (image []byte, arch string, err error) {
 			data, err = inflateAt(data, (int64(data[0x1f1])+1)*512+word(0x248), word(0x24c))
 		case at(4, "zimg"): // EFI zboot
 			data, err = inflateAt(data, word(8), word(12))
-		case compression(data) != "":
+		case decompress.Detect(data) != decompress.None:
 			data, err = inflate(bytes.NewReader(data))
 		default:
 			err = errNotKernel
@@ -84,10 +79,10 @@ func inflateAt(data []byte, offset, length int64) ([]byte, error) {
 		return nil, errors.New("the file is cut short")
 	}
 	payload := data[offset : offset+length]
-	switch compression(payload) {
-	case "":
+	switch decompress.Detect(payload) {
+	case decompress.None:
 		return nil, errors.New("its compression is not gzip, bzip2, xz, lz4 or zstd: give the vmlinux instead")
-	case "gzip":
+	case decompress.Gzip:
 	default:
 		// bzImage appends the unpacked size, as gzip does by itself.
 		if bytes.HasPrefix(data[0x202:], []byte("HdrS")) {
@@ -109,39 +104,8 @@ func releaseOf(image []byte) string {
 	return ""
 }
 
-func compression(head []byte) string {
-	for name, magic := range map[string]string{
-		"gzip": "\x1f\x8b", "bzip2": "BZh", "xz": "\xfd7zXZ\x00", "zstd": "\x28\xb5\x2f\xfd", "lz4": "\x02\x21\x4c\x18",
-	} {
-		if bytes.HasPrefix(head, []byte(magic)) {
-			return name
-		}
-	}
-	return ""
-}
-
-// decompress unpacks r by its magic number, and passes other data through.
-func decompress(r io.Reader) (io.Reader, error) {
-	buffered := bufio.NewReaderSize(r, 64<<10)
-	head, _ := buffered.Peek(6)
-	switch compression(head) {
-	case "gzip":
-		return gzip.NewReader(buffered)
-	case "bzip2":
-		return bzip2.NewReader(buffered), nil
-	case "xz":
-		return xz.NewReader(buffered)
-	case "zstd":
-		// Without concurrency it starts no goroutine, and needs no Close.
-		return zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(128<<20))
-	case "lz4":
-		return lz4.NewReader(buffered), nil
-	}
-	return buffered, nil
-}
-
 func inflate(r io.Reader) ([]byte, error) {
-	r, err := decompress(r)
+	r, err := decompress.Reader(r)
 	if err != nil {
 		return nil, fmt.Errorf("decompressing: %w", err)
 	}

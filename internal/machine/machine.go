@@ -18,6 +18,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/egress"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 	"github.com/sbxkit/sbxkit/internal/tail"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -172,7 +173,7 @@ func (m *Machine) Err() error {
 	reason, _, _ = strings.Cut(reason, "\n")
 	var last tail.Buffer
 	fmt.Fprint(&last, before[:strings.LastIndexByte(before, '\n')+1])
-	return fmt.Errorf("%w: its kernel panicked: %s%s", ErrStopped, wire.Printable(reason), last.Quote("its console before that"))
+	return fmt.Errorf("%w: its kernel panicked: %s%s", ErrStopped, printable.Text(reason), last.Quote("its console before that"))
 }
 
 // Explain adds the console's last lines to an error if the VMM's end caused it.
@@ -193,9 +194,6 @@ func (m *Machine) Explain(err error) error {
 
 // Console holds the end of the guest's console and the VMM's own messages.
 func (m *Machine) Console() *tail.Buffer { return &m.console }
-
-// ConsoleTail returns the console's last lines, safe to print.
-func (m *Machine) ConsoleTail() string { return m.console.Lines(20) }
 
 // Close kills the VMM and waits for its end. It leaves the VM's directory.
 func (m *Machine) Close() error { return m.close() }

@@ -18,8 +18,10 @@ const (
 	layoutVersion = "v1"
 	driveSuffix   = ".ext4"
 	recordSuffix  = ".last"
-	keepUnused    = 7 * 24 * time.Hour
 )
+
+// KeepUnused is how long a drive outlasts its last use.
+const KeepUnused = 7 * 24 * time.Hour
 
 // cache is a directory of drives, named by their content, and of a record for
 // each project: the stamp that it had last, and its drive.
@@ -90,7 +92,7 @@ func (c cache) add(key, stamp string, write func(*os.File) (string, error)) (*Im
 	if err != nil {
 		return nil, err
 	}
-	c.collect(keepUnused)
+	c.collect(KeepUnused)
 	return c.hold(drive)
 }
 
@@ -120,7 +122,7 @@ func (c cache) collect(keep time.Duration) (freed int64) {
 		case strings.HasSuffix(e.Name(), recordSuffix) && time.Since(info.ModTime()) < keep:
 			_, drive := c.readRecord(e.Name())
 			wanted[drive] = true
-		case strings.HasSuffix(e.Name(), recordSuffix) || time.Since(info.ModTime()) > keepUnused:
+		case strings.HasSuffix(e.Name(), recordSuffix) || time.Since(info.ModTime()) > KeepUnused:
 			os.Remove(c.path(e.Name()))
 		}
 	}

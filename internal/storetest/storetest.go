@@ -12,10 +12,10 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
 )
 
 // The kinds of store.

@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/machine"
 	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/internal/printable"
 	"github.com/sbxkit/sbxkit/internal/stray"
 	"github.com/sbxkit/sbxkit/vmm"
 )
@@ -96,7 +97,7 @@ func sweep(dirs home.Dirs, id string) bool {
 	}
 	if err == nil || len(log) > 0 {
 		r.ID = id
-		r.recordFailure(dirs, strings.TrimSpace("its supervisor died\n"+wire.Printable(string(log))))
+		r.recordFailure(dirs, strings.TrimSpace("its supervisor died\n"+printable.Text(string(log))))
 	}
 	_ = os.RemoveAll(path) // the next sweep tries again
 	return true

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/volume"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -69,7 +70,7 @@ func send(m *wire.Messages, kind wire.Kind, value any) error {
 func receive(m *wire.Messages, kind wire.Kind, value any) error {
 	data, err := m.Expect(kind)
 	if errors.Is(err, syscall.EBUSY) {
-		return volumeInUse{err}
+		return errkind.Mark(err, volume.ErrInUse)
 	} else if err != nil {
 		return err
 	}
@@ -98,10 +99,6 @@ func (s *supervisor) refusal(err error) error {
 	}
 	return failure
 }
-
-type volumeInUse struct{ error }
-
-func (e volumeInUse) Unwrap() []error { return []error{e.error, volume.ErrInUse} }
 
 // answered reports whether err is the supervisor's own word, not a lost connection.
 func answered(err error) bool {

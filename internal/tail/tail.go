@@ -5,7 +5,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const limit = 64 << 10
@@ -37,7 +37,7 @@ func (b *Buffer) String() string {
 func (b *Buffer) Lines(n int) string {
 	text := strings.TrimRight(b.String(), "\r\n")
 	lines := strings.Split(text[max(0, len(text)-4096):], "\n")
-	return wire.Printable(strings.Join(lines[max(0, len(lines)-n):], "\n"))
+	return printable.Text(strings.Join(lines[max(0, len(lines)-n):], "\n"))
 }
 
 // Quote returns the last lines, indented under a heading, to end a message

@@ -15,8 +15,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/decompress"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -92,11 +94,7 @@ func Layout(t testing.TB, opts Options, layers ...Layer) string {
 		if err != nil {
 			t.Fatal(err)
 		}
-		l, err := image.ScanLayer(f.Name())
-		if err != nil {
-			t.Fatal(err)
-		}
-		stored = append(stored, l)
+		stored = append(stored, describe(t, f.Name(), layer))
 	}
 	name := "oci:" + filepath.Join(dir, "oci") + ":latest"
 	_, err := image.Write(t.Context(), name, &image.Image{Layers: stored, Config: ocispec.Image{
@@ -107,6 +105,22 @@ func Layout(t testing.TB, opts Options, layers ...Layer) string {
 		t.Fatal(err)
 	}
 	return name
+}
+
+func describe(t testing.TB, path string, layer []byte) image.Layer {
+	plain, err := decompress.Reader(bytes.NewReader(layer))
+	if err != nil {
+		t.Fatal(err)
+	}
+	diffID, err := digest.FromReader(plain)
+	if err != nil {
+		t.Fatal(err)
+	}
+	mediaType := ocispec.MediaTypeImageLayer
+	if format := decompress.Detect(layer); format != decompress.None {
+		mediaType += "+" + string(format)
+	}
+	return image.FileLayer(path, ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(layer), Size: int64(len(layer))}, diffID)
 }
 
 func (o Options) entries() []Entry {

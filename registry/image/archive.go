@@ -18,6 +18,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/decompress"
 	"github.com/sbxkit/sbxkit/internal/newfile"
 	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/rootfs"
@@ -54,7 +55,7 @@ func openArchive(ctx context.Context, path, spoolDir string) (*archive, error) {
 		return nil, err
 	}
 	r := bufio.NewReader(f)
-	if sniff(r) == ocispec.MediaTypeImageLayer && info.Mode().IsRegular() {
+	if decompress.Peek(r) == decompress.None && info.Mode().IsRegular() {
 		return indexArchive(f, info.Size())
 	}
 	defer f.Close()
@@ -64,11 +65,10 @@ func openArchive(ctx context.Context, path, spoolDir string) (*archive, error) {
 
 // spoolArchive makes a file with no name out of a pipe or a compressed archive.
 func spoolArchive(r *bufio.Reader, dir string) (*archive, error) {
-	plain, err := decompress(r, sniff(r))
+	plain, err := decompress.Reader(r)
 	if err != nil {
 		return nil, err
 	}
-	defer plain.Close()
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}

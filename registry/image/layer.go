@@ -10,10 +10,10 @@ import (
 	"io"
 	"os"
 
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
 // Layer is one of an image's tar archives. It is a rootfs.Layer.
@@ -50,53 +50,15 @@ func FileLayer(path string, desc ocispec.Descriptor, diffID digest.Digest) Layer
 	return l
 }
 
-// ScanLayer is the layer in the file at path, which it reads to describe it.
-func ScanLayer(path string) (Layer, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return Layer{}, err
-	}
-	defer f.Close()
-	stored := digest.Canonical.Digester()
-	r := bufio.NewReader(io.TeeReader(f, stored.Hash()))
-	mediaType := sniff(r)
-	archive, err := decompress(r, mediaType)
-	if err != nil {
-		return Layer{}, fmt.Errorf("reading %s: %w", path, err)
-	}
-	defer archive.Close()
-	diffID, err := digest.FromReader(archive)
-	if err != nil {
-		return Layer{}, fmt.Errorf("reading %s: %w", path, err)
-	}
-	size, err := f.Seek(0, io.SeekCurrent)
-	return FileLayer(path, ocispec.Descriptor{MediaType: mediaType, Digest: stored.Digest(), Size: size}, diffID), err
-}
-
 // sniff returns the media type of the tar archive in r.
 func sniff(r *bufio.Reader) string {
-	magic, _ := r.Peek(4) // an error shows again when r is read
-	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b\x08")):
+	switch decompress.Peek(r) {
+	case decompress.Gzip:
 		return ocispec.MediaTypeImageLayerGzip
-	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")):
+	case decompress.Zstd:
 		return ocispec.MediaTypeImageLayerZstd
 	}
 	return ocispec.MediaTypeImageLayer
-}
-
-func decompress(r io.Reader, mediaType string) (io.ReadCloser, error) {
-	switch mediaType {
-	case ocispec.MediaTypeImageLayerGzip:
-		return gzip.NewReader(r)
-	case ocispec.MediaTypeImageLayerZstd:
-		decoder, err := zstd.NewReader(r)
-		if err != nil {
-			return nil, err
-		}
-		return decoder.IOReadCloser(), nil
-	}
-	return io.NopCloser(r), nil
 }
 
 func describedBlob(desc ocispec.Descriptor, open func() (io.ReadCloser, error)) Layer {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/snapshotfmt/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/snapshottest"
 )
 
 func must[T any](value T, err error) T {

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const (
@@ -75,7 +75,7 @@ func (l *Log) Close() {
 
 // Printf writes one line of progress, even if a file's name in it has several.
 func (l *Log) Printf(format string, args ...any) {
-	text := wire.Printable(l.secrets.MaskString(fmt.Sprintf(format, args...)))
+	text := printable.Text(l.secrets.MaskString(fmt.Sprintf(format, args...)))
 	l.line(strings.ReplaceAll(strings.TrimRight(text, "\n"), "\n", `\n`), true)
 }
 

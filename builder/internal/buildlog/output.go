@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const (
@@ -65,7 +65,7 @@ func (o *Output) Finish() string {
 
 func (o *Output) add(raw []byte) {
 	// Masked again, since a colour code may have split a secret.
-	line := wire.Printable(o.log.secrets.MaskString(string(colours().ReplaceAll(raw, nil))))
+	line := printable.Text(o.log.secrets.MaskString(string(colours().ReplaceAll(raw, nil))))
 	o.mu.Lock()
 	o.tail = append(o.tail[max(0, len(o.tail)-tailLines+1):], line)
 	o.mu.Unlock()

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/internal/decompress"
 	"github.com/sbxkit/sbxkit/internal/testimage"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -168,7 +168,7 @@ func holders(p *project, dir, text string) (found []string) {
 		f, err := os.Open(path)
 		p.must(err)
 		defer f.Close()
-		plain, err := files.Decompress(f)
+		plain, err := decompress.Reader(f)
 		p.must(err)
 		var content bytes.Buffer
 		_, err = content.ReadFrom(plain)

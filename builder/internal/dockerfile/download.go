@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
 	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -81,14 +82,14 @@ func (b *Build) fetch(ctx context.Context, address *url.URL, cached downloaded) 
 		if errors.Is(err, egress.ErrDenied) {
 			return downloaded{}, invalid(errors.Unwrap(err))
 		}
-		return downloaded{}, markedError{errors.Unwrap(err), registry.ErrTemporary}
+		return downloaded{}, errkind.Mark(errors.Unwrap(err), registry.ErrTemporary)
 	}
 	defer response.Body.Close()
 	switch status := response.StatusCode; {
 	case status == http.StatusNotModified && cached.path != "":
 		return cached, nil
 	case status == http.StatusTooManyRequests || status >= http.StatusInternalServerError:
-		return downloaded{}, markedError{fmt.Errorf("the server answered %d %s", status, http.StatusText(status)), registry.ErrTemporary}
+		return downloaded{}, errkind.Mark(fmt.Errorf("the server answered %d %s", status, http.StatusText(status)), registry.ErrTemporary)
 	case status != http.StatusOK:
 		return downloaded{}, invalidf("the server answered %d %s", status, http.StatusText(status))
 	}
@@ -115,7 +116,7 @@ func (b *Build) save(response *http.Response) (downloaded, error) {
 	err := writeFile(temp, func(w io.Writer) (err error) {
 		file.Size, err = io.Copy(io.MultiWriter(w, digester.Hash()), io.LimitReader(response.Body, maxDownload+1))
 		if _, fromDisk := errors.AsType[*os.PathError](err); err != nil && !fromDisk {
-			return markedError{err, registry.ErrTemporary}
+			return errkind.Mark(err, registry.ErrTemporary)
 		}
 		return err
 	})

@@ -3,6 +3,8 @@ package dockerfile
 import (
 	"errors"
 	"fmt"
+
+	"github.com/sbxkit/sbxkit/internal/errkind"
 )
 
 var (
@@ -41,19 +43,6 @@ type locatedError struct {
 func (e *locatedError) Error() string { return fmt.Sprintf("%s: %v", e.at, e.err) }
 func (e *locatedError) Unwrap() error { return e.err }
 
-// markedError matches a sentinel without adding it to the message.
-type markedError struct {
-	error
-	kind error
-}
-
-func (e markedError) Unwrap() []error { return []error{e.error, e.kind} }
-
-func invalid(err error) error {
-	if err == nil {
-		return nil
-	}
-	return markedError{err, ErrInvalid}
-}
+func invalid(err error) error { return errkind.Mark(err, ErrInvalid) }
 
 func invalidf(format string, args ...any) error { return invalid(fmt.Errorf(format, args...)) }

@@ -8,9 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
+	"github.com/sbxkit/sbxkit/internal/decompress"
+	"github.com/sbxkit/sbxkit/internal/errkind"
 )
 
 // StepResult says how a step went.
@@ -115,8 +116,8 @@ func (b *Build) layerOf(ctx context.Context, s *step, missed func()) (stepcache.
 		layer.Keys = keys
 	}
 	if leak, ok := errors.AsType[*redact.LeakError](err); ok {
-		return layer, markedError{fmt.Errorf("its layer holds the secret %s, and was not kept: "+
-			"a step must not leave a secret in a file, and .dockerignore must hide the secret's own file", leak.ID), ErrStep}
+		return layer, errkind.Mark(fmt.Errorf("its layer holds the secret %s, and was not kept: "+
+			"a step must not leave a secret in a file, and .dockerignore must hide the secret's own file", leak.ID), ErrStep)
 	}
 	if err != nil {
 		return layer, err
@@ -144,10 +145,9 @@ func (b *Build) scan(layer stepcache.Layer) error {
 		return err
 	}
 	defer blob.Close()
-	plain, err := files.Decompress(blob)
+	plain, err := decompress.Reader(blob)
 	if err != nil {
 		return err
 	}
-	defer plain.Close()
 	return b.secrets.Scan(plain)
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/internal/redact"
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/internal/testimage"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
@@ -89,7 +90,7 @@ func (p *project) run(_ context.Context, j job, layer io.Writer) error {
 	var made []testimage.Entry
 	switch words := strings.Fields(text); words[0] {
 	case "fail":
-		return markedError{fmt.Errorf("it exited with status 1"), ErrStep}
+		return errkind.Mark(fmt.Errorf("it exited with status 1"), ErrStep)
 	case "make":
 		made = append(made, testimage.File(words[1], os.Expand(words[2], func(key string) string {
 			value, _ := variables(j.command.Env).Get(key)

@@ -1,6 +1,7 @@
 package dockerfile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,10 +12,10 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/units"
 )
 
 // job is a RUN step that is ready to run.
@@ -65,14 +66,14 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 	}
 	defer m.Close()
 	if err := m.Guest.Prepare(ctx, wire.Prepare{Mounts: j.mounts}); err != nil {
-		return markedError{m.Explain(err), ErrStep}
+		return errkind.Mark(m.Explain(err), ErrStep)
 	}
 	if err := r.execute(ctx, m, spec, j.command); err != nil {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		r.afterFailure(ctx, m, j)
-		return markedError{err, ErrStep}
+		return errkind.Mark(err, ErrStep)
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(r.StepTimeout, defaultStepTimeout))
 	defer cancel()
@@ -94,12 +95,8 @@ func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec machine.
 		return fmt.Errorf(`the image has no shell: write RUN ["program", "argument"], or set SHELL (%w)`, err)
 	case err != nil || exit.Code == 0:
 		return m.Explain(err)
-	case exit.OutOfMemory:
-		return fmt.Errorf("it ran out of memory (exit status %d): raise the recipe's memory, now %s", exit.Code, units.FormatSize(spec.Memory))
-	case exit.DiskFull:
-		return fmt.Errorf("it ran out of disk space (exit status %d): raise the recipe's disk, now %s", exit.Code, units.FormatSize(spec.Disk))
 	}
-	return fmt.Errorf("it exited with status %d", exit.Code)
+	return cmp.Or(exit.Shortage(spec.Memory, spec.Disk), fmt.Errorf("it exited with status %d", exit.Code))
 }
 
 // afterFailure offers the VM to the author, and then flushes the cache mounts:

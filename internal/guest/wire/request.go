@@ -3,6 +3,8 @@ package wire
 import (
 	"fmt"
 	"syscall"
+
+	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 // Op is the first byte of a request. A record follows where one is named.
@@ -60,7 +62,7 @@ func (f *Failure) fields(c *codec) {
 	number(c, &f.Errno)
 }
 
-func (f *Failure) Error() string { return Printable(f.Message) }
+func (f *Failure) Error() string { return printable.Text(f.Message) }
 
 // Unwrap lets errors.Is see fs.ErrNotExist and its like.
 func (f *Failure) Unwrap() error {

@@ -14,9 +14,6 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// MaxManifestSize is what the distribution specification lets registries refuse.
-const MaxManifestSize = 4 << 20
-
 // Manifest is an OCI manifest or index, byte for byte.
 type Manifest struct {
 	Digest    digest.Digest
@@ -26,7 +23,7 @@ type Manifest struct {
 
 // NewManifest finds the digest and media type of data.
 func NewManifest(data []byte) (Manifest, error) {
-	if len(data) > MaxManifestSize {
+	if len(data) > snapshotfmt.MaxManifestSize {
 		return Manifest{}, fmt.Errorf("%w: the manifest is larger than the limit of 4 MiB", snapshotfmt.ErrCorrupt)
 	}
 	var head struct {
@@ -48,11 +45,11 @@ func NewManifest(data []byte) (Manifest, error) {
 
 // ReadManifest reads a manifest whose digest must be want, unless that is empty.
 func ReadManifest(r io.Reader, want digest.Digest) (Manifest, error) {
-	data, err := io.ReadAll(io.LimitReader(r, MaxManifestSize+1))
+	data, err := io.ReadAll(io.LimitReader(r, snapshotfmt.MaxManifestSize+1))
 	if err != nil {
 		return Manifest{}, err
 	}
-	if want != "" && len(data) <= MaxManifestSize && digest.FromBytes(data) != want {
+	if want != "" && len(data) <= snapshotfmt.MaxManifestSize && digest.FromBytes(data) != want {
 		return Manifest{}, fmt.Errorf("%w: manifest %s does not match its digest", snapshotfmt.ErrCorrupt, want)
 	}
 	return NewManifest(data)

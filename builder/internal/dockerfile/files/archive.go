@@ -2,45 +2,17 @@ package files
 
 import (
 	"archive/tar"
-	"bufio"
-	"bytes"
-	"compress/bzip2"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"path"
 
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
-	"github.com/ulikunitz/xz"
 
+	"github.com/sbxkit/sbxkit/internal/decompress"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
-
-// Decompress returns the content of r, which may be plain, gzip, bzip2, xz or
-// zstd. Closing the result leaves r open.
-func Decompress(r io.Reader) (io.ReadCloser, error) {
-	buffered := bufio.NewReaderSize(r, 256<<10)
-	magic, _ := buffered.Peek(6) // a short file is plain; a read error comes again
-	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b\x08")):
-		return gzip.NewReader(buffered)
-	case bytes.HasPrefix(magic, []byte("BZh")):
-		return io.NopCloser(bzip2.NewReader(buffered)), nil
-	case bytes.HasPrefix(magic, []byte("\xfd7zXZ\x00")):
-		plain, err := xz.NewReader(buffered)
-		return io.NopCloser(plain), err
-	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")):
-		plain, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(256<<20))
-		if err != nil {
-			return nil, err
-		}
-		return plain.IOReadCloser(), nil
-	}
-	return io.NopCloser(buffered), nil
-}
 
 // unpack extracts source into dest and returns true, if it is a tar archive.
 // As in Docker, its content decides that, and not its name.
@@ -56,11 +28,10 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 	defer file.Close()
 	digester := digest.SHA256.Digester()
 	raw := io.TeeReader(file, digester.Hash())
-	plain, err := Decompress(raw)
+	plain, err := decompress.Reader(raw)
 	if err != nil {
 		return false, nil // not an archive, so it is copied as it is
 	}
-	defer plain.Close()
 	archive := tar.NewReader(plain)
 	first, err := archive.Next()
 	if err != nil {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"path"
+
+	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
 // maxAccountFile is the largest passwd or group file that an outline keeps.
@@ -15,11 +17,10 @@ const maxAccountFile = 4 << 20
 // group. That is all COPY needs to know of its destination, and loading it
 // takes milliseconds where inflating the layer takes seconds.
 func Outline(ctx context.Context, w io.Writer, layer io.Reader) error {
-	plain, err := Decompress(layer)
+	plain, err := decompress.Reader(layer)
 	if err != nil {
 		return err
 	}
-	defer plain.Close()
 	in, out := tar.NewReader(plain), tar.NewWriter(w)
 	for ctx.Err() == nil {
 		header, err := in.Next()

@@ -1,13 +1,14 @@
-package wire
+// Package printable makes text from guests and stores safe to show.
+package printable
 
 import (
 	"strings"
 	"unicode"
 )
 
-// Printable makes a guest's text safe to put in a message: it is cut to 8 KiB,
+// Text makes s safe to put in a message: it is cut to 8 KiB,
 // and control characters, which could drive a terminal, are replaced.
-func Printable(s string) string {
+func Text(s string) string {
 	const limit = 8 << 10
 	if len(s) > limit {
 		s = s[:limit] + "..."
