@@ -5,6 +5,9 @@ package e2e
 import (
 	"syscall"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/storetest"
+	"github.com/sbxkit/sbxkit/internal/testserver"
 )
 
 func TestSoakInterruptsAtEveryStage(t *testing.T) {
@@ -15,4 +18,12 @@ func TestSoakInterruptsAtEveryStage(t *testing.T) {
 	interruptBuilds(t, interruptions)
 }
 
-func TestSoakBuildFaults(t *testing.T) { buildUnderFaults(t, 20) }
+func TestSoakBuildFaults(t *testing.T) {
+	for _, kind := range []string{storetest.Dir, storetest.S3, storetest.OCI} {
+		t.Run(kind, func(t *testing.T) {
+			if buildUnderFaults(t, kind, 8, testserver.Weather()) == 0 {
+				t.Error("no fault stopped any build")
+			}
+		})
+	}
+}

@@ -3,11 +3,13 @@ package campaign
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/cli"
 	"github.com/sbxkit/sbxkit/internal/home"
 	"github.com/sbxkit/sbxkit/internal/hostconfig"
 	"github.com/sbxkit/sbxkit/internal/reexec"
@@ -55,11 +57,13 @@ func init() {
 		if err == nil {
 			err = j.run(context.Background())
 		}
-		if err != nil {
-			fmt.Fprint(os.Stderr, err)
-			return 1
+		if err == nil {
+			return 0
 		}
-		return 0
+		if fmt.Fprint(os.Stderr, err); errors.Is(err, registry.ErrTemporary) {
+			return cli.ExitTemporary
+		}
+		return cli.ExitFailure
 	})
 }
 

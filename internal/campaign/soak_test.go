@@ -9,9 +9,12 @@ func TestSoakFaults(t *testing.T) {
 	if t.Failed() || tally.schedules < 2000 { // some worlds were picked by -run
 		return
 	}
+	if tally.disks == 0 {
+		t.Fatal("no disk could be filled: allow user namespaces")
+	}
 	for _, job := range jobKinds {
 		for _, trouble := range []string{network, killed, fullDisk} {
-			harmless := job == gc && trouble == network || trouble == fullDisk && (freesSpace(job) || tally.disks == 0)
+			harmless := job == gc && trouble == network || trouble == fullDisk && freesSpace(job)
 			if tally.stopped[job+" "+trouble] == 0 && !harmless {
 				t.Errorf("no %s was ever stopped by %s", job, trouble)
 			}

@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/cli"
 	"github.com/sbxkit/sbxkit/internal/reexec"
 	"github.com/sbxkit/sbxkit/internal/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/storetest"
@@ -30,11 +31,6 @@ const (
 	killed   = "kill -9"
 	fullDisk = "full disk"
 )
-
-var networkFaults = []testserver.Fault{
-	testserver.Reset, testserver.LostReply, testserver.Stall, testserver.StallBody, testserver.Throttle,
-	testserver.Unavailable, testserver.Truncate, testserver.Alter, testserver.IgnoreRange,
-}
 
 // world is a store and a host, and what we know must be in them.
 type world struct {
@@ -58,10 +54,10 @@ func newWorld(t *testing.T, c *campaign, site storetest.Site, seed uint64) *worl
 		w.direct = storetest.Open(t, "file://"+w.disk.Dir+"/"+name, registry.Options{})
 		w.base.Store = w.direct.Ref()
 	case storetest.S3:
-		w.base.Proxy = w.place.Proxy.URL
-		fallthrough
-	default:
+		w.base.Store, w.base.Proxy = w.place.Open(t, name).Ref(), w.place.Proxy.URL
+	case storetest.OCI:
 		w.base.Store = w.place.Open(t, name).Ref()
+		w.place.Proxy.FollowRedirects(t)
 	}
 	if w.disk.Small {
 		c.count(func(t *tally) { t.disks++ })
@@ -105,6 +101,8 @@ func (w *world) runSchedule() {
 	}
 	if running != nil {
 		w.requireRight(running)
+	} else if j.Kind == gc && w.cached != "" {
+		w.t.Fatal("gc left a template that nothing holds")
 	}
 }
 
@@ -138,7 +136,7 @@ func (w *world) runInTrouble(j job, trouble string) error {
 	switch trouble {
 	case network:
 		j.Impatient = true
-		w.place.Proxy.SetFaults(testserver.Seeded(w.random.Uint64(), pick(w.random, 0.1, 0.25, 0.5), networkFaults...))
+		w.place.Proxy.SetFaults(testserver.Seeded(w.random.Uint64(), pick(w.random, 0.1, 0.25, 0.5), testserver.Weather()...))
 	case fullDisk:
 		defer w.disk.Fill(w.t, 4096*w.random.Int64N(pick[int64](w.random, 2, 10, 50)))()
 	case killed:
@@ -175,7 +173,8 @@ func (w *world) runAndKill(j job) error {
 	storetest.Check(w.t, cmd.Start())
 	started <- cmd.Process
 	err = cmd.Wait()
-	if err != nil && !j.Impatient && cmd.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
+	gaveUp := j.Impatient && cmd.ProcessState.ExitCode() == cli.ExitTemporary
+	if err != nil && !gaveUp && cmd.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
 		w.t.Fatalf("%s failed with no fault: %v: %s", j.Kind, err, &stderr)
 	}
 	return err
@@ -188,7 +187,10 @@ func (w *world) check(j job, pushed digest.Digest, succeeded bool) {
 	case pull, gc:
 		w.checkHost(j, succeeded)
 	case prune:
-		w.checkStore(w.tagged, w.tagged)
+		// What stays is the tag, its build's own, and the newest build's.
+		if tags := w.checkStore(w.tagged, w.tagged); succeeded && len(tags) > 3 {
+			w.t.Fatalf("the prune left %v", tags)
+		}
 	default:
 		if succeeded {
 			w.tagged = pushed
@@ -203,11 +205,13 @@ func (w *world) check(j job, pushed digest.Digest, succeeded bool) {
 	}
 }
 
-func (w *world) checkStore(either, or digest.Digest) {
+func (w *world) checkStore(either, or digest.Digest) map[string]digest.Digest {
 	w.t.Helper()
-	if w.tagged = storetest.RequireWhole(w.t, w.direct)[w.base.Store.Tag]; w.tagged != either && w.tagged != or {
+	tags := storetest.RequireWhole(w.t, w.direct)
+	if w.tagged = tags[w.base.Store.Tag]; w.tagged != either && w.tagged != or {
 		w.t.Fatalf("the tag names %q, and not %s or %s", w.tagged, either, or)
 	}
+	return tags
 }
 
 func (w *world) checkHost(j job, succeeded bool) {

@@ -1,12 +1,14 @@
 package testserver
 
 import (
+	"bytes"
 	"io"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 )
 
@@ -15,19 +17,32 @@ type Fault string
 
 // The faults.
 const (
-	None        Fault = ""
-	Reset       Fault = "reset"        // closes the connection; the server hears nothing
-	LostReply   Fault = "lost reply"   // closes it after the server has acted
-	Stall       Fault = "stall"        // never answers
-	StallBody   Fault = "stalled body" // falls silent halfway through the answer
-	Throttle    Fault = "429"
-	Unavailable Fault = "503"
-	Deny        Fault = "403"
-	Truncate    Fault = "truncated body" // closes the connection halfway through the answer
-	Alter       Fault = "altered body"   // flips a bit halfway through the answer
-	IgnoreRange Fault = "ignored range"
-	DropWrite   Fault = "dropped write" // acknowledges a PUT, and does not pass it on
+	None           Fault = ""
+	Reset          Fault = "reset"        // closes the connection; the server hears nothing
+	LostReply      Fault = "lost reply"   // closes it after the server has acted
+	Stall          Fault = "stall"        // never answers
+	StallBody      Fault = "stalled body" // falls silent halfway through the answer
+	Throttle       Fault = "429"
+	Internal       Fault = "500"
+	BadGateway     Fault = "502"
+	Unavailable    Fault = "503"
+	GatewayTimeout Fault = "504"
+	Deny           Fault = "403"
+	Truncate       Fault = "truncated body" // closes the connection halfway through the answer
+	Alter          Fault = "altered body"   // flips a bit halfway through the answer
+	IgnoreRange    Fault = "ignored range"
+	DropWrite      Fault = "dropped write"  // acknowledges a PUT, and does not pass it on
+	AlterUpload    Fault = "altered upload" // flips a bit in what is sent, if a digest covers it
+	Expire         Fault = "expired"        // the request's token, signed URL or S3 session has run out
 )
+
+// Weather is the faults that no job may turn into damage.
+func Weather() []Fault {
+	return []Fault{
+		Reset, LostReply, Stall, StallBody, Throttle, Internal, BadGateway, Unavailable, GatewayTimeout,
+		Truncate, Alter, AlterUpload, IgnoreRange, Expire,
+	}
+}
 
 // Seeded gives a share of requests one of kinds, by a sequence that seed fixes.
 func Seeded(seed uint64, share float64, kinds ...Fault) func(*http.Request) Fault {
@@ -57,17 +72,17 @@ func Sequence(match func(*http.Request) bool, faults ...Fault) func(*http.Reques
 	}
 }
 
-func (p *ProxyServer) serve(w http.ResponseWriter, r *http.Request, fault Fault) {
+func (p *ProxyServer) serve(w http.ResponseWriter, r *http.Request, upstream http.Handler, fault Fault) {
 	switch fault {
 	case Reset:
 		panic(http.ErrAbortHandler)
 	case LostReply:
-		p.upstream.ServeHTTP(httptest.NewRecorder(), r)
+		upstream.ServeHTTP(httptest.NewRecorder(), r)
 		panic(http.ErrAbortHandler)
 	case Stall:
 		discardBody(r)
 		p.hang(r)
-	case Throttle, Unavailable, Deny:
+	case Throttle, Internal, BadGateway, Unavailable, GatewayTimeout, Deny:
 		status, _ := strconv.Atoi(string(fault))
 		http.Error(w, "injected fault", status)
 		return
@@ -76,12 +91,42 @@ func (p *ProxyServer) serve(w http.ResponseWriter, r *http.Request, fault Fault)
 			discardBody(r)
 			return
 		}
+	case AlterUpload:
+		alterUpload(r)
+	case Expire:
+		if strings.HasPrefix(r.Header.Get("Authorization"), "AWS4") {
+			http.Error(w, "<Error><Code>ExpiredToken</Code></Error>", http.StatusBadRequest)
+			return
+		}
+		expire(r)
 	case IgnoreRange:
 		r.Header.Del("Range")
 	case StallBody, Truncate, Alter:
 		w = &spoiler{ResponseWriter: w, fault: fault, hang: func() { p.hang(r) }}
 	}
-	p.upstream.ServeHTTP(w, r)
+	upstream.ServeHTTP(w, r)
+}
+
+// alterUpload spares a registry's tags: the protocol has no digest for what is put under one.
+func alterUpload(r *http.Request) {
+	if _, name, ok := strings.Cut(r.URL.Path, "/manifests/"); ok && strings.HasPrefix(r.URL.Path, "/v2/") && !strings.Contains(name, ":") {
+		return
+	}
+	body, _ := io.ReadAll(r.Body) // a short one is a fault too
+	if len(body) > 0 {
+		body[len(body)/2] ^= 1
+	}
+	r.Body = io.NopCloser(bytes.NewReader(body))
+}
+
+// expire swaps the request's grant for one that the registry no longer knows.
+func expire(r *http.Request) {
+	if strings.HasPrefix(r.Header.Get("Authorization"), "Bearer ") {
+		r.Header.Set("Authorization", "Bearer expired")
+	}
+	if r.URL.Query().Has("signature") {
+		r.URL.RawQuery = "signature=expired"
+	}
 }
 
 func discardBody(r *http.Request) {

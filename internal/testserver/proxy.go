@@ -48,6 +48,7 @@ type ProxyServer struct {
 	up, down link
 	faults   atomic.Pointer[func(*http.Request) Fault]
 	closing  chan struct{}
+	close    func()
 
 	mu  sync.Mutex
 	log []string
@@ -60,16 +61,22 @@ func Proxy(t testing.TB, upstream string, options ...ProxyOptions) *ProxyServer 
 		opts = options[0]
 	}
 	p := &ProxyServer{upstream: forwarder(t, upstream), latency: opts.Latency, closing: make(chan struct{})}
+	p.close = sync.OnceFunc(func() { close(p.closing) })
 	p.up.bitsPerSecond, p.down.bitsPerSecond = opts.BitsPerSecond, opts.BitsPerSecond
 	p.SetFaults(opts.Faults)
-	server := httptest.NewServer(p)
+	p.URL = p.listen(t, p)
+	p.Host = strings.TrimPrefix(p.URL, "http://")
+	return p
+}
+
+func (p *ProxyServer) listen(t testing.TB, handler http.Handler) string {
+	server := httptest.NewServer(handler)
 	t.Cleanup(func() {
-		close(p.closing)
+		p.close()
 		server.CloseClientConnections()
 		server.Close()
 	})
-	p.URL, p.Host = server.URL, strings.TrimPrefix(server.URL, "http://")
-	return p
+	return server.URL
 }
 
 // SetFaults replaces ProxyOptions.Faults. Nil turns them off.
@@ -84,7 +91,9 @@ func (p *ProxyServer) Traffic() Traffic {
 	return traffic
 }
 
-func (p *ProxyServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (p *ProxyServer) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.pass(w, r, p.upstream) }
+
+func (p *ProxyServer) pass(w http.ResponseWriter, r *http.Request, upstream http.Handler) {
 	p.mu.Lock()
 	p.log = append(p.log, r.Method+" "+r.URL.Path)
 	p.mu.Unlock()
@@ -94,7 +103,7 @@ func (p *ProxyServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		fault = faults(r)
 	}
 	r.Body = &meteredBody{r.Body, &p.up}
-	p.serve(&meteredWriter{w, &p.down}, r, fault)
+	p.serve(&meteredWriter{w, &p.down}, r, upstream, fault)
 }
 
 // forwarder passes requests on with their Host, which signatures cover and
