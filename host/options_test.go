@@ -3,10 +3,13 @@ package host_test
 import (
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 func TestParsePort(t *testing.T) {
@@ -54,4 +57,39 @@ func TestBindRefuses(t *testing.T) {
 	if text := fmt.Sprintf("%s %+v", secret, host.StartOptions{Secrets: []host.Secret{secret}}); strings.Contains(text, "hunter2") {
 		t.Errorf("a secret prints as %s", text)
 	}
+}
+
+func FuzzParsePort(f *testing.F) {
+	f.Add("[::1]:8080:80/TCP")
+	f.Fuzz(func(t *testing.T, text string) {
+		port, err := host.ParsePort(text)
+		if err != nil {
+			return
+		}
+		if again, err := host.ParsePort(fmt.Sprintf("%s:%d", port.Address, port.Guest)); err != nil || again != port {
+			t.Errorf("%+v came back as %+v, %v", port, again, err)
+		}
+	})
+}
+
+func FuzzReadWanted(f *testing.F) {
+	f.Add("deadline: 1m\ntemplates:\n  - web:v1\n  - {ref: 's3://bucket/db:v2', warm: all, pool: 2}\n")
+	path := filepath.Join(f.TempDir(), "wanted.yaml")
+	f.Fuzz(func(t *testing.T, text string) {
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		wanted, err := host.ReadWanted(path)
+		if err != nil {
+			if !strings.Contains(err.Error(), path) {
+				t.Errorf("an error with no place: %v", err)
+			}
+			return
+		}
+		for _, template := range wanted.Templates {
+			if _, err := registry.ParseRef(template.Ref); err != nil || template.Pool < 0 {
+				t.Errorf("accepted %+v: %v", template, err)
+			}
+		}
+	})
 }

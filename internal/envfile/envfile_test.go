@@ -35,3 +35,22 @@ func TestBadLineIsNamedButNotQuoted(t *testing.T) {
 		}
 	}
 }
+
+func FuzzRead(f *testing.F) {
+	f.Add("\ufeff# note\r\nexport A='b c' # d\r\nPATH\n")
+	path := filepath.Join(f.TempDir(), "env")
+	f.Fuzz(func(t *testing.T, text string) {
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		env, err := envfile.Read(path)
+		if err != nil && !strings.Contains(err.Error(), path) {
+			t.Errorf("an error with no place: %v", err)
+		}
+		for _, pair := range env {
+			if key, _, ok := strings.Cut(pair, "="); !ok || key == "" {
+				t.Errorf("got %q", pair)
+			}
+		}
+	})
+}

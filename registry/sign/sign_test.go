@@ -128,3 +128,20 @@ func FuzzEvidence(f *testing.F) {
 		}
 	})
 }
+
+// A key that loads can sign, and its public half verifies that.
+func FuzzPrivateKey(f *testing.F) {
+	der := must(x509.MarshalPKCS8PrivateKey(must(GenerateKey()).signer))
+	f.Add("PRIVATE KEY", der)
+	f.Add(pemEncrypted, []byte(`{"kdf":{"name":"scrypt","params":{"N":2,"r":8,"p":1},"salt":""},`+
+		`"cipher":{"name":"nacl/secretbox","nonce":"AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"},"ciphertext":""}`))
+	f.Fuzz(func(t *testing.T, kind string, body []byte) {
+		key, err := ParsePrivateKey(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: body}), nil)
+		if err != nil {
+			return
+		}
+		if signature, err := key.sign(body); err == nil && !key.Public().verifies(body, signature) {
+			t.Error("its own signature does not verify")
+		}
+	})
+}

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -33,4 +34,14 @@ func TestResolveAccount(t *testing.T) {
 			t.Errorf("%q: got %v, want a word on %s", spec, err, want)
 		}
 	}
+}
+
+func FuzzAccount(f *testing.F) {
+	f.Add("app", "app:x:1000:100::/srv:/bin/sh\n", "audio:x:29:other,app\n")
+	f.Fuzz(func(t *testing.T, spec, passwd, groups string) {
+		account, err := resolveAccount(spec, passwd, groups)
+		if err == nil && (account.Groups[0] != account.GID || slices.Contains(account.Groups[1:], account.GID)) {
+			t.Errorf("got %+v", account)
+		}
+	})
 }

@@ -160,6 +160,7 @@ func FuzzRecords(f *testing.F) {
 		for _, pair := range [][2]Record{
 			{&Entry{}, &Entry{}}, {&Info{}, &Info{}}, {&Exit{}, &Exit{}}, {&Account{}, &Account{}},
 			{&Failure{}, &Failure{}}, {&Exec{}, &Exec{}}, {&Prepare{}, &Prepare{}}, {&Renew{}, &Renew{}},
+			{&Setup{}, &Setup{}}, {&Export{}, &Export{}}, {&Import{}, &Import{}}, {&Dial{}, &Dial{}}, {&Lookup{}, &Lookup{}},
 		} {
 			if Decode(data, pair[0]) != nil {
 				continue
