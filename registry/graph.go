@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -12,8 +13,21 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// maxGraphManifests bounds what one tag may lead to, through any indexes.
-const maxGraphManifests = 1024
+// These bound what one tag may lead to, through any indexes.
+const (
+	maxGraphManifests = 1024
+	maxGraphBytes     = 32 << 20
+)
+
+// manifestBytes counts the manifests under one tag, which are all held at once.
+type manifestBytes int
+
+func (n *manifestBytes) add(m backend.Manifest) error {
+	if *n += manifestBytes(len(m.Data)); *n > maxGraphBytes {
+		return fmt.Errorf("%w: the manifests under one tag come to more than %d MiB", snapshotfmt.ErrLimit, maxGraphBytes>>20)
+	}
+	return nil
+}
 
 // links is what a manifest or an index of any kind refers to.
 type links struct {
@@ -48,6 +62,7 @@ type graph struct {
 	manifests []backend.Manifest // an index comes after its members
 	blobs     []ocispec.Descriptor
 	digests   digestSet
+	read      manifestBytes
 }
 
 // add adds m, reading from r the members of an index that it does not embed.
@@ -59,7 +74,7 @@ func (g *graph) add(ctx context.Context, r *repository, m backend.Manifest) erro
 		return nil
 	}
 	l, err := linksOf(m)
-	if err != nil {
+	if err := cmp.Or(err, g.read.add(m)); err != nil {
 		return err
 	}
 	for _, desc := range l.blobs() {

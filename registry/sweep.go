@@ -160,10 +160,10 @@ func (c *collector) lastLook(ctx context.Context) (live digestSet, orphans []tag
 
 // foreignRoots returns what other tools keep in a layout without a tag.
 func (r *repository) foreignRoots(ctx context.Context) (digestSet, error) {
-	g := &graph{digests: digestSet{}}
+	roots := digestSet{}
 	layout, ok := r.backend.(*dirstore.Store)
 	if !ok {
-		return g.digests, nil
+		return roots, nil
 	}
 	listed, err := layout.Listed()
 	for _, desc := range listed {
@@ -172,11 +172,13 @@ func (r *repository) foreignRoots(ctx context.Context) (digestSet, error) {
 		}
 		var m backend.Manifest
 		if m, err = r.member(ctx, desc); err == nil {
-			err = g.add(ctx, r, m)
+			var g *graph
+			g, err = r.graphOf(ctx, m)
+			maps.Copy(roots, g.digests)
 		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reading the untagged manifests of %s: %w", r.ref.Repository(), err)
 	}
-	return g.digests, nil
+	return roots, nil
 }

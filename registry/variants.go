@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -15,8 +16,8 @@ import (
 )
 
 const (
-	// MaxVariants is the most variants that one tag may hold.
-	MaxVariants = 64
+	// maxVariants is the most variants that one tag may hold.
+	maxVariants = 64
 	// An index embeds its members up to this many bytes, so that one request
 	// tells a host all it needs to choose.
 	maxEmbedded = 1 << 20
@@ -55,14 +56,15 @@ func (r *repository) variants(ctx context.Context, m backend.Manifest) ([]Varian
 	case len(l.Manifests) == 0:
 		v, err := newVariant(m.Data)
 		return []Variant{v}, err
-	case len(l.Manifests) > MaxVariants:
-		return nil, fmt.Errorf("%w: it has %d variants, and the limit is %d", snapshotfmt.ErrLimit, len(l.Manifests), MaxVariants)
+	case len(l.Manifests) > maxVariants:
+		return nil, fmt.Errorf("%w: it has %d variants, and the limit is %d", snapshotfmt.ErrLimit, len(l.Manifests), maxVariants)
 	}
 	var variants []Variant
+	var read manifestBytes
 	for _, desc := range l.Manifests {
 		member, readErr := r.member(ctx, desc)
-		if readErr != nil {
-			return nil, readErr
+		if err := cmp.Or(readErr, read.add(member)); err != nil {
+			return nil, err
 		}
 		// A variant that a later release wrote must not hide the others.
 		var v Variant
@@ -161,13 +163,16 @@ func labelOf(m backend.Manifest) string {
 }
 
 func newIndex(members []backend.Manifest) (backend.Manifest, error) {
-	if len(members) > MaxVariants {
-		return backend.Manifest{}, fmt.Errorf("%w: a tag may hold %d variants: start afresh with --replace", snapshotfmt.ErrLimit, MaxVariants)
+	if len(members) > maxVariants {
+		return backend.Manifest{}, fmt.Errorf("%w: a tag may hold %d variants: start afresh with --replace", snapshotfmt.ErrLimit, maxVariants)
 	}
 	index := ocispec.Index{MediaType: ocispec.MediaTypeImageIndex, ArtifactType: snapshotfmt.ArtifactType}
 	index.SchemaVersion = 2
-	room := maxEmbedded
+	room, size := maxEmbedded, manifestBytes(snapshotfmt.MaxManifestSize) // the most that the index can add
 	for _, m := range members {
+		if err := size.add(m); err != nil {
+			return backend.Manifest{}, fmt.Errorf("%w: start afresh with --replace", err)
+		}
 		desc := m.Descriptor()
 		if v, err := newVariant(m.Data); err == nil {
 			desc.ArtifactType = snapshotfmt.ArtifactType

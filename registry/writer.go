@@ -15,7 +15,7 @@ import (
 )
 
 // maxTagRaces is how often a writer may lose the race for a tag.
-const maxTagRaces = 2 * MaxVariants
+const maxTagRaces = 2 * maxVariants
 
 // writer changes a repository under one lease, and believes no acknowledgement:
 // it reads back all that it writes.

@@ -124,7 +124,7 @@ func (f *flattener) apply(hdr *tar.Header, content io.Reader) error {
 		f.root.ModTime = hdr.ModTime
 		return nil
 	}
-	t, err := locate(f.root, name)
+	t, err := locate(f.root, name, &f.used.followed)
 	if err != nil {
 		return err
 	}
@@ -231,7 +231,7 @@ func (f *flattener) remove(at place) error {
 
 // hardLink takes nothing from the link's own header: the file has one owner and mode.
 func (f *flattener) hardLink(at place, target string) error {
-	t, err := locate(f.root, target)
+	t, err := locate(f.root, target, &f.used.followed)
 	if err != nil {
 		return err
 	}
@@ -251,7 +251,7 @@ func (f *flattener) hardLink(at place, target string) error {
 }
 
 func (f *flattener) whiteout(dir, marker string) error {
-	t, err := resolve(f.root, dir)
+	t, err := resolve(f.root, dir, &f.used.followed)
 	if err != nil || t.node() == nil || f.upper == nil {
 		return err
 	}

@@ -7,11 +7,15 @@ import (
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 
+// maxFollowed bounds time: each entry can lead through forty links of 4 KiB.
+const maxFollowed = 256 << 20
+
 // usage is how much of each limit an image has used.
 type usage struct {
 	files, entries int
 	metadata       int64
 	streamed       int64 // bytes of tar
+	followed       int64 // bytes of symlinks
 	content        int64 // bytes of files, which sparse ones make more than streamed
 }
 
@@ -23,6 +27,8 @@ func (u *usage) check() error {
 		return fmt.Errorf("the layers are %w of %d entries", ErrLimit, MaxEntries)
 	case u.metadata > MaxMetadata:
 		return fmt.Errorf("the image is %w of %s of names, symlinks and extended attributes", ErrLimit, units.FormatSize(MaxMetadata))
+	case u.followed > maxFollowed:
+		return fmt.Errorf("the layers are %w of %s of symlinks followed", ErrLimit, units.FormatSize(maxFollowed))
 	case max(u.streamed, u.content) > MaxUnpacked:
 		return fmt.Errorf("the layers are %w of %s unpacked", ErrLimit, units.FormatSize(MaxUnpacked))
 	}

@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -118,14 +119,20 @@ func TestLimits(t *testing.T) {
 	for i := range 70 {
 		deepTrees = append(deepTrees, file(fmt.Sprint(i, "/", deep, "f"), ""))
 	}
+	maze := entries{dir("0")}
+	for i := range 39 {
+		maze = append(maze, symlink(fmt.Sprint(i+1), strings.Repeat(strings.Repeat("n", 200)+"/../", 20)+fmt.Sprint(i)))
+	}
+	maze = append(maze, slices.Repeat(entries{marker("39/.wh.f")}, 2000)...)
 	for name, layers := range map[string][]rootfs.Layer{
-		"all paths":     stack(t, deepTrees),
-		"layers":        make([]rootfs.Layer, rootfs.MaxLayers+1),
-		"name":          stack(t, entries{file(strings.Repeat("n", 256), "")}),
-		"path":          stack(t, entries{file(deep+deep+"f", "")}),
-		"resolved path": stack(t, entries{symlink("l", deep), file("l/"+deep+"f", "")}),
-		"bomb":          {claiming(rootfs.MaxUnpacked+1, func() {})},
-		"huge bomb":     {testimage.Tar(t, file("f", "x")), claiming(1<<63-1, func() {})},
+		"symlinks followed": stack(t, maze),
+		"all paths":         stack(t, deepTrees),
+		"layers":            make([]rootfs.Layer, rootfs.MaxLayers+1),
+		"name":              stack(t, entries{file(strings.Repeat("n", 256), "")}),
+		"path":              stack(t, entries{file(deep+deep+"f", "")}),
+		"resolved path":     stack(t, entries{symlink("l", deep), file("l/"+deep+"f", "")}),
+		"bomb":              {claiming(rootfs.MaxUnpacked+1, func() {})},
+		"huge bomb":         {testimage.Tar(t, file("f", "x")), claiming(1<<63-1, func() {})},
 	} {
 		if err := refusal(t.Context(), t, layers...); !errors.Is(err, rootfs.ErrLimit) {
 			t.Errorf("%s: %v", name, err)

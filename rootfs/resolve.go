@@ -43,7 +43,8 @@ func (t trail) String() string {
 
 // resolve follows name as a process whose root is root would, so that no
 // symlink and no ".." leads outside. What is missing it takes for directories.
-func resolve(root *ext4.Node, name string) (trail, error) {
+// It adds the length of each symlink that it follows to followed.
+func resolve(root *ext4.Node, name string, followed *int64) (trail, error) {
 	t := append(make(trail, 0, 12), step{node: root})
 	for links := 0; name != ""; {
 		var part string
@@ -62,6 +63,7 @@ func resolve(root *ext4.Node, name string) (trail, error) {
 		if links++; links > maxSymlinks {
 			return nil, fmt.Errorf("following %q: %w", t, syscall.ELOOP)
 		}
+		*followed += int64(len(n.Target))
 		t, name = t[:len(t)-1], n.Target+"/"+name
 		if path.IsAbs(name) {
 			t = t[:1]
@@ -71,9 +73,9 @@ func resolve(root *ext4.Node, name string) (trail, error) {
 }
 
 // locate is resolve, but leaves a symlink at the end of name alone.
-func locate(root *ext4.Node, name string) (trail, error) {
+func locate(root *ext4.Node, name string, followed *int64) (trail, error) {
 	dir, base := path.Split(path.Clean("/" + name))
-	t, err := resolve(root, dir)
+	t, err := resolve(root, dir, followed)
 	if err != nil || base == "" {
 		return t, err
 	}

@@ -56,8 +56,8 @@ func Load(ctx context.Context, spoolDir string, layers []Layer) (*Tree, error) {
 // Close frees the tree's disk space.
 func (t *Tree) Close() error { return t.spool.Close() }
 
-func (t *Tree) find(op, name string, walk func(*ext4.Node, string) (trail, error)) (trail, error) {
-	found, err := walk(t.root, name)
+func (t *Tree) find(op, name string, walk func(*ext4.Node, string, *int64) (trail, error)) (trail, error) {
+	found, err := walk(t.root, name, new(int64))
 	if err == nil && found.node() == nil {
 		err = fs.ErrNotExist
 	}

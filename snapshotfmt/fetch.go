@@ -7,6 +7,7 @@ import (
 	"io"
 	"runtime"
 	"slices"
+	"sort"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -84,10 +85,8 @@ func (u *Unpacker) runAround(frame int) run {
 	if !u.isRemote[frame] {
 		return r
 	}
-	for _, hot := range u.hotRuns {
-		if hot.first <= frame && frame < hot.end {
-			return hot
-		}
+	if i := sort.Search(len(u.hotRuns), func(i int) bool { return u.hotRuns[i].end > frame }); i < len(u.hotRuns) && u.hotRuns[i].first <= frame {
+		return u.hotRuns[i]
 	}
 	end := u.ix.packs[u.ix.frames[frame].pack].end
 	for r.end < end && u.mustDownload(r.end) && u.flights[r.end] == nil && u.ix.runSize(run{frame, r.end + 1}) <= missSize {
@@ -181,7 +180,7 @@ func (u *Unpacker) launch(frames []int, runOf func(frame int) run) ([]*flight, e
 					claimed = append(claimed, i)
 				}
 			}
-			u.transfers.Go(func() { u.transfer(claimed) })
+			u.enqueue(claimed)
 		}
 		flights = append(flights, u.flights[frame])
 	}

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"io"
 	"os"
+	"reflect"
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
@@ -37,7 +38,7 @@ func (s *smallBlobs) PutBlob(_ context.Context, desc ocispec.Descriptor, open fu
 	return err
 }
 
-func fuzzSeed(f *testing.F) (raw []byte, m *Manifest, blobs *smallBlobs) {
+func fuzzSeed(f testing.TB) (raw []byte, m *Manifest, blobs *smallBlobs) {
 	bundle, blobs := BundleIn(f.TempDir(), &Config{Name: "fuzz"}), new(smallBlobs)
 	for _, name := range fileNames {
 		if err := os.WriteFile(bundle.Path(name), bytes.Repeat([]byte(name), 2000), 0o600); err != nil {
@@ -157,8 +158,15 @@ func FuzzInventory(f *testing.F) {
 	f.Add(seed)
 	f.Fuzz(func(t *testing.T, lines []byte) {
 		inv, err := decodeInventory(enc.EncodeAll(lines, nil))
-		if err == nil && len(inv.Files)+len(inv.Packages) > bytes.Count(lines, []byte("\n"))+1 {
-			t.Error("it has more entries than lines")
+		if err != nil {
+			return
+		}
+		var stored smallBlobs
+		if _, err := inv.store(t.Context(), &stored); err != nil {
+			t.Fatal(err)
+		}
+		if again, err := decodeInventory(stored.inventory); err != nil || !reflect.DeepEqual(again, inv) {
+			t.Errorf("%+v came back as %+v, %v", inv, again, err)
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io/fs"
+	"unicode/utf8"
 
 	"github.com/klauspost/compress/zstd"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -120,6 +121,9 @@ func decodeInventory(stored []byte) (*Inventory, error) {
 	for lines.Scan() {
 		if err := meter.add(lines.Bytes()); err != nil {
 			return nil, err
+		}
+		if !utf8.Valid(lines.Bytes()) { // each bad byte would decode to three
+			return nil, corruptf("line %d is not UTF-8", meter.lines)
 		}
 		var entry inventoryLine
 		if err := json.Unmarshal(lines.Bytes(), &entry); err != nil {

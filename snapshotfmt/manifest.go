@@ -10,6 +10,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/internal/jsonlimit"
 )
 
 // The media types of a template and its blobs.
@@ -41,6 +43,9 @@ type Manifest struct {
 func ParseManifest(raw []byte) (*Manifest, error) {
 	if err := checkLimit("the manifest's size", len(raw), MaxManifestSize); err != nil {
 		return nil, err
+	}
+	if err := jsonlimit.Check(raw); err != nil {
+		return nil, fmt.Errorf("%w: the manifest: %w", ErrLimit, err)
 	}
 	m := &Manifest{Digest: digestOf(raw)}
 	if err := json.Unmarshal(raw, &m.Manifest); err != nil {

@@ -24,11 +24,36 @@ func (b *frameBuffers) pageBuffer(f *frame) []byte {
 	return b.pages[:size]
 }
 
+// enqueue has frames transferred. An index may call for half a million requests
+// at once, so those that wait have no goroutine. The caller holds mu.
+func (u *Unpacker) enqueue(frames []int) {
+	if u.workers == mostRequests {
+		u.queue = append(u.queue, frames)
+		return
+	}
+	u.workers++
+	u.transfers.Go(func() {
+		for ; frames != nil; frames = u.dequeue() {
+			u.transfer(frames)
+		}
+	})
+}
+
+// dequeue returns a worker's next frames, or nil if it is to end.
+func (u *Unpacker) dequeue() (frames []int) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if len(u.queue) == 0 {
+		u.workers--
+		return nil
+	}
+	frames, u.queue = u.queue[0], u.queue[1:]
+	return frames
+}
+
 // transfer writes out and lands the given frames, which are ascending and
 // either all local or all in one pack.
 func (u *Unpacker) transfer(frames []int) {
-	u.requests <- struct{}{}
-	defer func() { <-u.requests }()
 	buffers := u.buffers.Get().(*frameBuffers)
 	defer u.buffers.Put(buffers)
 

@@ -76,12 +76,13 @@ type Unpacker struct {
 	ctx       context.Context
 	cancel    context.CancelFunc
 	transfers sync.WaitGroup
-	requests  chan struct{}
 	urgent    atomic.Int32 // calls that Fill gives way to
 
 	mu                sync.Mutex
 	done              []bool    // by frame
 	flights           []*flight // by frame, while it is being transferred
+	queue             [][]int   // the frames of each transfer that waits for a worker
+	workers           int
 	downloaded, total int64
 }
 
@@ -103,7 +104,6 @@ func (t *Template) NewUnpacker(ctx context.Context, dir string, opts UnpackOptio
 	}
 	u := &Unpacker{
 		layout: newLayout(ix, have), template: t, opts: opts,
-		requests: make(chan struct{}, mostRequests),
 		isRemote: make([]bool, len(ix.frames)), done: make([]bool, len(ix.frames)), flights: make([]*flight, len(ix.frames)),
 	}
 	u.buffers.New = func() any { return new(frameBuffers) }

@@ -16,6 +16,9 @@ import (
 // maxFile bounds a kernel or a module, packed or not. It leaves room for debug symbols.
 const maxFile = 768 << 20
 
+// usualFile is more than a distribution's kernel unpacks to.
+const usualFile = 96 << 20
+
 // maxWrappers bounds how often a kernel may be compressed or wrapped.
 const maxWrappers = 3
 
@@ -24,12 +27,7 @@ var errNotKernel = errors.New("not a vmlinux, a vmlinuz or a .deb")
 // readImage returns the kernel at path as both VMMs take it: an ELF file on
 // x86 and an Image on arm64.
 func readImage(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	data, err := readAll(f)
+	data, err := readFile(path)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +60,7 @@ func unwrap(data []byte) (image []byte, arch string, err error) {
 		case at(4, "zimg"): // EFI zboot
 			data, err = inflateAt(data, word(8), word(12))
 		case decompress.Detect(data) != decompress.None:
-			data, err = inflate(bytes.NewReader(data))
+			data, err = inflate(data)
 		default:
 			err = errNotKernel
 		}
@@ -89,7 +87,7 @@ func inflateAt(data []byte, offset, length int64) ([]byte, error) {
 			payload = payload[:length-4]
 		}
 	}
-	return inflate(bytes.NewReader(payload))
+	return inflate(payload)
 }
 
 // releaseOf returns what uname -r prints under the kernel in image.
@@ -104,18 +102,47 @@ func releaseOf(image []byte) string {
 	return ""
 }
 
-func inflate(r io.Reader) ([]byte, error) {
-	r, err := decompress.Reader(r)
-	if err != nil {
-		return nil, fmt.Errorf("decompressing: %w", err)
-	}
-	return readAll(r)
+func inflate(packed []byte) ([]byte, error) {
+	return readAll(func() (io.Reader, error) {
+		r, err := decompress.Reader(bytes.NewReader(packed))
+		if err != nil {
+			return nil, fmt.Errorf("decompressing: %w", err)
+		}
+		return r, nil
+	})
 }
 
-func readAll(r io.Reader) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxFile+1))
-	if len(data) > maxFile {
+func readFile(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return readAll(func() (io.Reader, error) { return io.NewSectionReader(f, 0, maxFile+1), nil })
+}
+
+// readAll reads an unusually large file twice, first to count it, so that a bomb
+// is refused without being held.
+func readAll(open func() (io.Reader, error)) ([]byte, error) {
+	r, err := open()
+	if err != nil {
+		return nil, err
+	}
+	data, err := io.ReadAll(io.LimitReader(r, usualFile))
+	if err != nil || len(data) < usualFile {
+		return data, err
+	}
+	rest, err := io.Copy(io.Discard, io.LimitReader(r, maxFile-usualFile+1))
+	if usualFile+rest > maxFile {
 		return nil, fmt.Errorf("it is larger than %d MiB: strip its debug symbols", maxFile>>20)
 	}
+	if err == nil {
+		r, err = open()
+	}
+	if err != nil {
+		return nil, err
+	}
+	data = make([]byte, usualFile+rest)
+	_, err = io.ReadFull(r, data)
 	return data, err
 }

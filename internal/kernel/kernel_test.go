@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -214,11 +215,37 @@ func FuzzUnwrap(f *testing.F) {
 	})
 }
 
+func TestLargeFilesAreCountedBeforeTheyAreHeld(t *testing.T) {
+	mib := compress(t, "zstd", bytes.Repeat([]byte{1}, 1<<20))
+	data, err := inflate(bytes.Repeat(mib, usualFile>>20+1))
+	if must(t, err); len(data) != usualFile+1<<20 || bytes.Count(data, []byte{1}) != len(data) {
+		t.Errorf("got %d bytes", len(data))
+	}
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, err = inflate(bytes.Repeat(mib, 2*maxFile>>20))
+	runtime.ReadMemStats(&after)
+	if used := after.TotalAlloc - before.TotalAlloc; !strings.Contains(fmt.Sprint(err), "larger than 768 MiB") || used > maxFile {
+		t.Errorf("after allocating %d MiB: %v", used>>20, err)
+	}
+}
+
+// A package writes nothing outside its directory, and its modules are safe to read.
 func FuzzDeb(f *testing.F) {
 	f.Add(deb(f, map[string]string{"boot/vmlinuz": "x"}))
-	f.Fuzz(func(_ *testing.T, text string) {
-		if r, err := debData(strings.NewReader(text)); err == nil {
-			_, _ = io.CopyN(io.Discard, r, 1<<20)
+	plain := string(tarOf(f, "../", map[string]string{testModules + "a.ko": string(elfFile("depends=a,b\x00"))}))
+	f.Add(fmt.Sprintf("%s%-48s%-10d`\n%s", debMagic, "data.tar", len(plain), plain))
+	f.Fuzz(func(t *testing.T, text string) {
+		r, err := debData(strings.NewReader(text))
+		if err != nil {
+			return
+		}
+		parent := t.TempDir()
+		e := extraction{dir: filepath.Join(parent, "in"), total: maxExtracted - 1<<20}
+		_ = e.fromTar(t.Context(), io.LimitReader(r, 1<<20)) // what it wrote before failing counts too
+		_, _ = readModules(e.dir, []string{"a"})
+		if entries, _ := os.ReadDir(parent); len(entries) > 1 || len(entries) == 1 && entries[0].Name() != "in" {
+			t.Errorf("it wrote %v", entries)
 		}
 	})
 }

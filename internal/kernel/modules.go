@@ -123,12 +123,10 @@ func (s *moduleSet) add(name string) error {
 }
 
 func readModule(path string) (code []byte, needs []string, err error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, nil, err
+	if code, err = readFile(path); err == nil {
+		code, err = inflate(code)
 	}
-	defer f.Close()
-	if code, err = inflate(f); err != nil {
+	if err != nil {
 		return nil, nil, err
 	}
 	file, err := elf.NewFile(bytes.NewReader(code))

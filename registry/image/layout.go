@@ -1,7 +1,6 @@
 package image
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -41,7 +40,7 @@ func readJSONFile(from files, name string, v any) ([]byte, error) {
 		err = fmt.Errorf("over the limit of %d bytes", maxJSON)
 	}
 	if err == nil {
-		err = json.Unmarshal(data, v)
+		err = decodeJSON(data, v)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reading %s: %w", name, err)

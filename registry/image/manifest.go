@@ -10,6 +10,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/internal/jsonlimit"
 )
 
 const (
@@ -41,10 +43,17 @@ func readJSON(blob Layer, v any) ([]byte, error) {
 	if err := blob.copyTo(&buf); err != nil {
 		return nil, err
 	}
-	if err := json.Unmarshal(buf.Bytes(), v); err != nil {
+	if err := decodeJSON(buf.Bytes(), v); err != nil {
 		return nil, fmt.Errorf("reading %s: %w", blob.Digest, err)
 	}
 	return buf.Bytes(), nil
+}
+
+func decodeJSON(data []byte, v any) error {
+	if err := jsonlimit.Check(data); err != nil {
+		return err
+	}
+	return json.Unmarshal(data, v)
 }
 
 // picker looks through manifests and indexes for an architecture's image.

@@ -11,8 +11,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/moby/buildkit/frontend/dockerfile/shell"
-
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -48,6 +46,8 @@ type planner struct {
 	replaced string
 	planned  map[int]*stage
 	images   map[string]*stage
+	// substituted counts towards maxSubstituted.
+	substituted int64
 	// uncertain says that the current instruction may rest on a setting of the
 	// base image. Lint does not see those, and so reports no error in it.
 	uncertain bool
@@ -238,17 +238,4 @@ func (p *planner) image(name, dir string) (*stage, error) {
 	}
 	p.images[name] = s
 	return s, nil
-}
-
-// expander returns Docker's expansion of one word.
-func (p *planner) expander(scope variables) func(string) (string, error) {
-	return p.expanderWith(shell.NewLex(p.escape), scope)
-}
-
-func (p *planner) expanderWith(lex *shell.Lex, scope variables) func(string) (string, error) {
-	return func(word string) (string, error) {
-		expanded, unset, err := lex.ProcessWord(word, scope)
-		p.uncertain = p.uncertain || len(unset) > 0
-		return expanded, err
-	}
 }

@@ -234,6 +234,11 @@ func TestMistakesNameTheirLine(t *testing.T) {
 	}
 }
 
+func TestDoublingVariablesAreRefused(t *testing.T) {
+	p := newProject(t, tree{"Dockerfile": "FROM base\nENV A=a\n" + strings.Repeat("ENV A=$A$A\n", 60)})
+	p.refused(ErrInvalid, "Dockerfile:26: ", "limit of 16")
+}
+
 func TestLintNeedsNoImageSecretOrNetwork(t *testing.T) {
 	p := newProject(t, tree{"Dockerfile": `FROM oci:missing
 COPY $FROM_THE_BASE/a /

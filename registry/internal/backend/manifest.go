@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/jsonlimit"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -25,6 +26,9 @@ type Manifest struct {
 func NewManifest(data []byte) (Manifest, error) {
 	if len(data) > snapshotfmt.MaxManifestSize {
 		return Manifest{}, fmt.Errorf("%w: the manifest is larger than the limit of 4 MiB", snapshotfmt.ErrCorrupt)
+	}
+	if err := jsonlimit.Check(data); err != nil {
+		return Manifest{}, fmt.Errorf("%w: the manifest: %w", snapshotfmt.ErrLimit, err)
 	}
 	var head struct {
 		MediaType string          `json:"mediaType"`

@@ -10,7 +10,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
@@ -28,16 +27,17 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 	defer file.Close()
 	digester := digest.SHA256.Digester()
 	raw := io.TeeReader(file, digester.Hash())
-	plain, err := decompress.Reader(raw)
+	archive, err := openTar(ctx, raw)
 	if err != nil {
 		return false, nil // not an archive, so it is copied as it is
 	}
-	archive := tar.NewReader(plain)
 	first, err := archive.Next()
-	if err != nil {
-		return false, nil // as above
+	if err == nil {
+		err = w.extract(archive, first, dest)
+	} else if !errors.Is(err, rootfs.ErrLimit) {
+		return false, ctx.Err() // as above
 	}
-	if err := w.extract(ctx, archive, first, dest); err != nil {
+	if err != nil {
 		return true, fmt.Errorf("unpacking %s: %w", source.Name[1:], err)
 	}
 	if _, err := io.Copy(io.Discard, raw); err != nil {
@@ -46,13 +46,10 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 	return true, entry.expect(digester.Digest().Encoded())
 }
 
-func (w *Writer) extract(ctx context.Context, archive *tar.Reader, header *tar.Header, dest string) error {
+func (w *Writer) extract(archive *limitedTar, header *tar.Header, dest string) error {
 	dir, err := w.MkdirAll(dest)
-	for count := 0; err == nil; count++ {
-		if count == rootfs.MaxFiles {
-			return fmt.Errorf("it holds more than %d files", rootfs.MaxFiles)
-		}
-		if err := errors.Join(ctx.Err(), w.extractFile(archive, header, dir)); err != nil {
+	for err == nil {
+		if err := w.extractFile(archive, header, dir); err != nil {
 			return err
 		}
 		if header, err = archive.Next(); errors.Is(err, io.EOF) {
@@ -62,7 +59,7 @@ func (w *Writer) extract(ctx context.Context, archive *tar.Reader, header *tar.H
 	return err
 }
 
-func (w *Writer) extractFile(archive *tar.Reader, header *tar.Header, dir string) error {
+func (w *Writer) extractFile(archive io.Reader, header *tar.Header, dir string) error {
 	target := path.Join(dir, path.Clean("/"+header.Name))
 	if target == dir || header.Typeflag == tar.TypeXGlobalHeader {
 		return nil

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"io"
 	"path"
-
-	"github.com/sbxkit/sbxkit/internal/decompress"
 )
 
 // maxAccountFile is the largest passwd or group file that an outline keeps.
@@ -17,17 +15,14 @@ const maxAccountFile = 4 << 20
 // group. That is all COPY needs to know of its destination, and loading it
 // takes milliseconds where inflating the layer takes seconds.
 func Outline(ctx context.Context, w io.Writer, layer io.Reader) error {
-	plain, err := decompress.Reader(layer)
+	in, err := openTar(ctx, layer)
 	if err != nil {
 		return err
 	}
-	in, out := tar.NewReader(plain), tar.NewWriter(w)
-	for ctx.Err() == nil {
+	for out := tar.NewWriter(w); ; {
 		header, err := in.Next()
 		if errors.Is(err, io.EOF) {
-			// A wrong digest is reported at the very end.
-			_, err = io.Copy(io.Discard, plain)
-			return errors.Join(err, out.Close())
+			return errors.Join(in.drain(), out.Close())
 		} else if err != nil {
 			return err
 		}
@@ -46,5 +41,4 @@ func Outline(ctx context.Context, w io.Writer, layer io.Reader) error {
 			return err
 		}
 	}
-	return ctx.Err()
 }

@@ -7,6 +7,9 @@ import (
 	"io"
 	"path"
 	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/rootfs"
 )
 
 // Writer writes a layer that is to lie on top of a base tree. It follows the
@@ -15,6 +18,8 @@ type Writer struct {
 	tar     *tar.Writer
 	base    Tree
 	written map[string]Info
+	// nameBytes is what the names and links in written take.
+	nameBytes int
 	// Owner, if set, owns all that is written. Chmod, if set, applies to what
 	// is copied, but not to the directories made on the way to it.
 	Owner *Owner
@@ -169,6 +174,12 @@ func (w *Writer) put(target string, info Info) (string, error) {
 func (w *Writer) writeHeader(name string, info Info) error {
 	if strings.HasPrefix(path.Base(name), ".wh.") {
 		return fmt.Errorf("%s cannot be stored: in a layer, a name that starts with .wh. deletes a file", name)
+	}
+	switch w.nameBytes += len(name) + len(info.Linkname); {
+	case len(w.written) >= rootfs.MaxFiles:
+		return fmt.Errorf("the layer is %w of %d files", rootfs.ErrLimit, rootfs.MaxFiles)
+	case w.nameBytes > rootfs.MaxMetadata:
+		return fmt.Errorf("the layer is %w of %s of paths", rootfs.ErrLimit, units.FormatSize(rootfs.MaxMetadata))
 	}
 	header := info.Header
 	header.Name, header.Format = name[1:], tar.FormatPAX
