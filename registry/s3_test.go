@@ -69,6 +69,12 @@ func TestS3(t *testing.T) {
 			wantEqual(t, "whether the read works with secret "+secret, read(t, store) == nil, secret != "expired")
 		}
 	})
+	t.Run("an expired session is a denial, also where the answer has no body", func(t *testing.T) {
+		p := storetest.Site{Kind: storetest.S3, URL: server.URL}.NewPlace(t)
+		p.Proxy.SetFaults(testserver.Seeded(0, 1, testserver.Expire))
+		_, err := p.Open(t, "test").StatBlob(t.Context(), digest.FromString("any"))
+		wantError(t, err, registry.ErrDenied, "expired")
+	})
 	t.Run("a role's keys are renewed before they expire", func(t *testing.T) {
 		var asked atomic.Int32
 		role := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

@@ -97,7 +97,10 @@ func (b *bucket) do(ctx context.Context, req *request) (*http.Response, error) {
 		}
 		wanted, err := b.refusal(resp)
 		// An answer to HEAD has no body, to say that its 400 is for an expired token.
-		denied := errors.Is(err, backend.ErrDenied) || req.Method == http.MethodHead && resp.StatusCode == http.StatusBadRequest
+		if req.Method == http.MethodHead && resp.StatusCode == http.StatusBadRequest {
+			err = fmt.Errorf("%w: %w, which is how an expired session shows", backend.ErrDenied, err)
+		}
+		denied := errors.Is(err, backend.ErrDenied)
 		switch {
 		case sent < 3 && wanted != "" && wanted != region:
 			b.region.Store(&wanted)
