@@ -106,12 +106,12 @@ func TestAnotherUserIsTurnedAwayWhateverTheFileMode(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Chdir(dir)
-	const couldNotConnect = 7
 	for uid, answered := range map[uint32]bool{0: true, 65534: false} {
-		curl := exec.Command("curl", "-qs", "--noproxy", "*", "--unix-socket", "s", "http://localhost/healthz")
+		// The first word shows that it was not the file's mode that refused.
+		curl := exec.Command("sh", "-c", `test -w s && echo open && curl -qs --noproxy '*' --unix-socket s http://localhost/healthz`)
 		curl.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid}}
 		out, err := curl.Output()
-		if code := curl.ProcessState.ExitCode(); code < 0 || code == couldNotConnect || (string(out) == "ok\n") != answered {
+		if reply, open := strings.CutPrefix(string(out), "open\n"); !open || (reply == "ok\n") != answered {
 			t.Errorf("uid %d got %q: %v", uid, out, err)
 		}
 	}
