@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/http"
 	"os"
@@ -44,6 +45,8 @@ type world struct {
 
 	tagged digest.Digest // what the tag names
 	cached digest.Digest // what the host has for it, if anything
+	// leased has the builds that a troubled push to S3 may still protect from pruning.
+	leased map[digest.Digest]bool
 }
 
 func newWorld(t *testing.T, c *campaign, site storetest.Site, seed uint64) *world {
@@ -66,7 +69,7 @@ func newWorld(t *testing.T, c *campaign, site storetest.Site, seed uint64) *worl
 	first := w.base
 	first.Kind, first.Source = push, w.base.Source.WithTag("0")
 	storetest.Check(t, first.run(t.Context()))
-	w.tagged = c.templates[0].Digest
+	w.tagged, w.leased = c.templates[0].Digest, map[digest.Digest]bool{}
 	return w
 }
 
@@ -84,6 +87,9 @@ func (w *world) runSchedule() {
 	running := w.holdCached(j)
 
 	err := w.runInTrouble(j, trouble)
+	if w.place.Kind == storetest.S3 && (j.Kind == push || j.Kind == mirror) && (err != nil || trouble == network) {
+		w.leased[w.templates[n].Digest] = true
+	}
 	w.t.Logf("%s of %d, %s: %v", j.Kind, n, trouble, err)
 	w.count(func(t *tally) {
 		t.schedules++
@@ -187,8 +193,9 @@ func (w *world) check(j job, pushed digest.Digest, succeeded bool) {
 	case pull, gc:
 		w.checkHost(j, succeeded)
 	case prune:
-		// What stays is the tag, its build's own, and the newest build's.
-		if tags := w.checkStore(w.tagged, w.tagged); succeeded && len(tags) > 3 {
+		tags := w.checkStore(w.tagged, w.tagged)
+		maps.DeleteFunc(tags, func(_ string, d digest.Digest) bool { return d == w.tagged || w.leased[d] })
+		if succeeded && len(tags) > 1 { // it keeps the last build
 			w.t.Fatalf("the prune left %v", tags)
 		}
 	default:
