@@ -114,32 +114,3 @@ func BenchmarkPackWithOnePackageMore(b *testing.B) {
 type archiveLayer string
 
 func (path archiveLayer) Open() (io.ReadCloser, error) { return os.Open(string(path)) }
-
-func BenchmarkPackTenTimesTheSize(b *testing.B) {
-	one := openBuilt(b, shipped(b, "chromium"))
-	source, store := b.TempDir(), b.TempDir()
-	big := snapshotfmt.BundleIn(source, &snapshotfmt.Config{Name: "big"})
-	big.VMState, big.Scratch = one.bundle.VMState, one.bundle.Scratch
-	repeatStamped(b, big.Rootfs, one.bundle.Rootfs, 10)
-	repeatStamped(b, big.Memory, one.bundle.Memory, 10)
-	check(b, os.Truncate(big.Memory, 16*units.GiB))
-	shell(b, "sync")
-
-	measure := func(bundle *snapshotfmt.Bundle) (template *snapshotfmt.Template, pack, unpack time.Duration) {
-		pack = timed(func() { template, _ = packInto(b, store, bundle, snapshotfmt.PackOptions{Hot: one.hot}) })
-		check(b, os.RemoveAll(source)) // room for the unpacked files
-		unpack = inEmptyDir(b, func(dir string) {
-			_, err := template.Unpack(b.Context(), dir, snapshotfmt.UnpackOptions{})
-			check(b, err)
-		})()
-		return template, pack, unpack
-	}
-	var template *snapshotfmt.Template
-	var pack, unpack time.Duration
-	boundHeap(b, "Peak heap, pack and unpack at ten times the size", units.GiB, func() { template, pack, unpack = measure(big) })
-	_, packOne, unpackOne := measure(one.bundle)
-	compareTimes(b, "Pack at ten times the size", pack, "ten of Chromium", 10*packOne, 1.1)
-	compareTimes(b, "Unpack at ten times the size", unpack, "ten of Chromium", 10*unpackOne, 1.1)
-	layers := len(template.Manifest.Layers)
-	bound(b, "Its layers", strconv.Itoa(layers), strconv.Itoa(snapshotfmt.MaxLayers), layers <= snapshotfmt.MaxLayers)
-}

@@ -4,12 +4,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/restorebench"
 )
 
@@ -26,12 +28,16 @@ func starting(b *testing.B, args []string, then ...string) func() time.Duration 
 				run(b, tool(benchHome, "sbxpull", append([]string{"exec", id, "--"}, then...)...))
 			}
 		})
-		run(b, tool(benchHome, "sbxpull", "stop", id))
-		// Its supervisor replaces a spare disk before it ends.
-		for shell(b, `grep -las "^sbx-supervisor.$1" /proc/[0-9]*/cmdline || true`, id) != "" {
-			time.Sleep(20 * time.Millisecond)
-		}
+		stopAndSettle(b, id)
 		return took
+	}
+}
+
+// stopAndSettle waits for the supervisor too, which replaces a spare disk before it ends.
+func stopAndSettle(b *testing.B, id string) {
+	run(b, tool(benchHome, "sbxpull", "stop", id))
+	for shell(b, `grep -las "^sbx-supervisor.$1" /proc/[0-9]*/cmdline || true`, id) != "" {
+		time.Sleep(20 * time.Millisecond)
 	}
 }
 
@@ -40,11 +46,19 @@ func BenchmarkRestore(b *testing.B) {
 	times := medians(restoreRounds, starting(b, []string{terminal}), floor(b))
 	compareTimes(b, "Restore, terminal template", times[0], "the smallest guest", times[1], 2.2)
 	bound(b, "Restore, terminal template, against the goal", formatTime(times[0]), "150 ms", times[0] <= 150*time.Millisecond)
+}
 
-	for _, name := range []string{"sbxpull", "sbxbuild"} {
-		took := medians(51, func() time.Duration { return timed(func() { run(b, tool(benchHome, name, "--version")) }) })[0]
-		bound(b, "`"+name+" --version`", formatTime(took), "10 ms", took <= 10*time.Millisecond)
+func BenchmarkToolsStart(b *testing.B) {
+	dir := b.TempDir()
+	shell(b, `cd "$1"; echo 'package main; func main() {}' >empty.go; go build empty.go`, dir)
+	version := func(path string) func() time.Duration {
+		return func() time.Duration { return timed(func() { run(b, exec.Command(path, "--version")) }) }
 	}
+	times := medians(201, version(binDir+"/sbxpull"), version(binDir+"/sbxbuild"), version(dir+"/empty"))
+	for i, name := range []string{"sbxpull", "sbxbuild"} {
+		bound(b, "`"+name+" --version`", formatTime(times[i]), "10 ms", times[i] <= 10*time.Millisecond)
+	}
+	figure(b, "An empty Go program", formatTime(times[2]))
 }
 
 // BenchmarkRestoreAtScale holds all but one thing equal. The margin of a tenth is noise.
@@ -89,12 +103,24 @@ func BenchmarkRestoreWithControls(b *testing.B) {
 	compareTimes(b, "The same, to the end of a first command", times[2], "with none", times[3], 1.5)
 }
 
+// The shares are small differences of noisy times, so they get more rounds.
 func BenchmarkRestoreChromium(b *testing.B) {
 	ref := shipped(b, "chromium")
-	times := medians(restoreRounds, starting(b, []string{ref}), bareRestore(b, ref))
-	compareTimes(b, "Restore, Chromium", times[0], "the VMM and agent alone", times[1], noTarget)
-	own := times[0] - times[1]
-	bound(b, "Our own share of that", formatTime(own), "10 ms", own <= 10*time.Millisecond)
+	h, err := host.Open(host.Options{Home: benchHome})
+	check(b, err)
+	inProcess := func() time.Duration {
+		var sandbox *host.Sandbox
+		took := timed(func() { sandbox, err = h.Start(b.Context(), ref, host.StartOptions{}) })
+		check(b, err)
+		stopAndSettle(b, sandbox.ID())
+		return took
+	}
+	times := medians(5*restoreRounds, starting(b, []string{ref}), inProcess, bareRestore(b, ref))
+	compareTimes(b, "Restore, Chromium", times[0], "the VMM and agent alone", times[2], noTarget)
+	for i, how := range []string{"as `sbxpull start`", "through the Go API"} {
+		own := times[i] - times[2]
+		bound(b, "Our own share, "+how, formatTime(own), "10 ms", own <= 10*time.Millisecond)
+	}
 }
 
 // The same browser with 2 GiB, whose check is its debugging port's first reply.

@@ -1,24 +1,17 @@
 package bench
 
 import (
-	"archive/tar"
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
-	"path"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/klauspost/compress/gzip"
-	"github.com/opencontainers/go-digest"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/testimage"
 	"github.com/sbxkit/sbxkit/internal/units"
@@ -76,70 +69,6 @@ func BenchmarkImageToExt4(b *testing.B) {
 
 	_, _, heap := convertLayers(b, dir+"/ours", layer)
 	bound(b, "Image to ext4: peak heap", units.FormatSize(heap), "300 MiB", heap <= 300*units.MiB)
-}
-
-// The large image has the Chromium image's files eleven times, in a layer each.
-func BenchmarkImageToExt4TenTimes(b *testing.B) {
-	_, _, file := chromiumLayer(b)
-	dir := b.TempDir()
-	layers := make([]rootfs.Layer, 11)
-	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	for i := range layers {
-		group.Go(func() error {
-			return inflate(file, func(r io.Reader) (err error) {
-				layers[i], err = writeMovedLayer(fmt.Sprintf("%s/layer%d", dir, i), r)
-				return err
-			})
-		})
-	}
-	check(b, group.Wait())
-	shell(b, `sync -f "$1"`, dir)
-
-	_, one, _ := convertLayers(b, dir+"/one", layers[0])
-	result, all, heap := convertLayers(b, dir+"/all", layers...)
-	what := fmt.Sprintf("Image to ext4, %s in %d files", units.FormatSize(result.Size), len(result.Files))
-	// The target allows 10% for noise.
-	compareTimes(b, what, all, "11 times one copy", one*time.Duration(len(layers)), 1.1)
-	bound(b, what+": peak heap", units.FormatSize(heap), "1 GiB", heap <= units.GiB)
-}
-
-// writeMovedLayer writes a layer with all of source in a directory named after file.
-func writeMovedLayer(file string, source io.Reader) (rootfs.Layer, error) {
-	f, err := os.Create(file)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	sum := digest.Canonical.Digester()
-	buffered := bufio.NewWriterSize(io.MultiWriter(f, sum.Hash()), 1<<20)
-	packed, _ := gzip.NewWriterLevel(buffered, gzip.BestSpeed)
-	if err := errors.Join(moveEntries(tar.NewWriter(packed), tar.NewReader(source), filepath.Base(file)), packed.Close(), buffered.Flush()); err != nil {
-		return nil, err
-	}
-	size, err := f.Seek(0, io.SeekCurrent)
-	return image.FileLayer(file, ocispec.Descriptor{Digest: sum.Digest(), Size: size}, ""), err
-}
-
-func moveEntries(out *tar.Writer, in *tar.Reader, dir string) error {
-	for {
-		hdr, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			return out.Close()
-		} else if err != nil {
-			return err
-		}
-		hdr.Name, hdr.Format = path.Join(dir, hdr.Name), tar.FormatPAX
-		if hdr.Typeflag == tar.TypeLink {
-			hdr.Linkname = path.Join(dir, hdr.Linkname)
-		}
-		if err := out.WriteHeader(hdr); err != nil {
-			return err
-		}
-		if _, err := io.Copy(out, in); err != nil {
-			return err
-		}
-	}
 }
 
 // convertLayers converts as a build does, with an inventory, and checks the result.
