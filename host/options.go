@@ -91,7 +91,7 @@ func (p Port) complete() (Port, error) {
 	if err == nil {
 		_, err = strconv.ParseUint(cmp.Or(port, "0"), 10, 16)
 	}
-	if err != nil {
+	if err != nil || strings.ContainsFunc(host, func(c rune) bool { return c <= ' ' || c > '~' }) {
 		return p, fmt.Errorf("%w: %q is not an address to listen on: write it like 127.0.0.1:8080 or [::1]:8080", ErrInvalidOption, p.Address)
 	}
 	if p.Guest < 1 || p.Guest > 65535 {
