@@ -12,9 +12,16 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
+// variants has the references of those built in this run. With no base each
+// build is a new template, which would no longer match its exported files.
+var variants = map[string]string{}
+
 // chromiumVariant builds the Chromium template with one line of one of its
 // files replaced.
 func chromiumVariant(b *testing.B, name, file, old, replacement string) string {
+	if ref, ok := variants[name]; ok {
+		return ref
+	}
 	dir := filepath.Join(b.TempDir(), name)
 	check(b, os.CopyFS(dir, os.DirFS("../templates/chromium")))
 	text, err := os.ReadFile(filepath.Join(dir, file))
@@ -22,7 +29,8 @@ func chromiumVariant(b *testing.B, name, file, old, replacement string) string {
 		b.Fatalf("%s has no %q", file, old)
 	}
 	check(b, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(text), old, replacement, 1)), 0o644))
-	return build(b, name+":latest", dir, "--from", baseImage(b, "chromium"), "--no-base")
+	variants[name] = build(b, name+":latest", dir, "--from", baseImage(b, "chromium"), "--no-base")
+	return variants[name]
 }
 
 // chromiumRebuilt ran every step again, as a nightly job on an empty runner does.

@@ -118,9 +118,11 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 	repeatStamped(b, big.Rootfs, one.bundle.Rootfs, 10)
 	repeatStamped(b, big.Memory, one.bundle.Memory, 10)
 	check(b, os.Truncate(big.Memory, 16*units.GiB))
-	shell(b, "sync")
 
+	// Only the small size would fit in the page cache, so both are read from the
+	// disk, and both are written to it.
 	pack := func(bundle *snapshotfmt.Bundle, into **snapshotfmt.Template) time.Duration {
+		shell(b, `sync; for file; do dd if="$file" iflag=nocache count=0 status=none; done`, bundle.Rootfs, bundle.Memory)
 		return timed(func() { *into, _ = packInto(b, b.TempDir(), bundle, snapshotfmt.PackOptions{Hot: one.hot}) })
 	}
 	var large *snapshotfmt.Template
@@ -139,6 +141,7 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 		return timed(func() {
 			_, err := t.Unpack(b.Context(), b.TempDir(), snapshotfmt.UnpackOptions{})
 			check(b, err)
+			shell(b, "sync")
 		})
 	}
 	atOnce, inParts = atOnceAndInParts(len(small), func() (took time.Duration) {
