@@ -19,6 +19,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sbxkit/sbxkit/internal/sparse"
 	"github.com/sbxkit/sbxkit/internal/units"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
@@ -29,8 +30,8 @@ import (
 const linear = 1.1
 
 // atOnceAndInParts times a large job in the middle of the same work done in
-// parts. The parts keep their output, as the large job must: one that reused the
-// memory of the last would be spared the cost of filling the page cache.
+// parts. Each part has files of its own: one that reused the memory of the last
+// would be spared the cost of filling the page cache.
 func atOnceAndInParts(parts int, whole func() time.Duration, part func(i int) time.Duration) (atOnce, inParts time.Duration) {
 	for i := range parts {
 		if i == parts/2 {
@@ -118,6 +119,12 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 	repeatStamped(b, big.Rootfs, one.bundle.Rootfs, 10)
 	repeatStamped(b, big.Memory, one.bundle.Memory, 10)
 	check(b, os.Truncate(big.Memory, 16*units.GiB))
+	var parts [10]snapshotfmt.Bundle
+	for i := range parts {
+		parts[i] = *one.bundle
+		parts[i].Rootfs, parts[i].Memory = fmt.Sprint(big.Rootfs, i), fmt.Sprint(big.Memory, i)
+		check(b, errors.Join(sparse.Copy(parts[i].Rootfs, one.bundle.Rootfs), sparse.Copy(parts[i].Memory, one.bundle.Memory)))
+	}
 
 	// Only the small size would fit in the page cache, so both are read from the
 	// disk, and both are written to it.
@@ -126,11 +133,11 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 		return timed(func() { *into, _ = packInto(b, b.TempDir(), bundle, snapshotfmt.PackOptions{Hot: one.hot}) })
 	}
 	var large *snapshotfmt.Template
-	var small [10]*snapshotfmt.Template
+	var small [len(parts)]*snapshotfmt.Template
 	atOnce, inParts := atOnceAndInParts(len(small), func() (took time.Duration) {
 		boundHeap(b, "Peak heap, pack at ten times the size", units.GiB, func() { took = pack(big, &large) })
 		return took
-	}, func(i int) time.Duration { return pack(one.bundle, &small[i]) })
+	}, func(i int) time.Duration { return pack(&parts[i], &small[i]) })
 	compareTimes(b, "Pack at ten times the size", atOnce, "ten of Chromium", inParts, linear)
 	layers := len(large.Manifest.Layers)
 	bound(b, "Its layers", strconv.Itoa(layers), strconv.Itoa(snapshotfmt.MaxLayers), layers <= snapshotfmt.MaxLayers)

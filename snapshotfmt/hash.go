@@ -20,6 +20,8 @@ const (
 	hashSize = 16
 	// scanPages is read at a time: little enough to stay in the CPU's cache.
 	scanPages = 64
+	// readersPerCore keeps the cores at work while reads wait for the disk.
+	readersPerCore = 2
 )
 
 // pageHash is the first 128 bits of a page's SHA-256.
@@ -103,7 +105,7 @@ func (f *scannedFile) scan(ctx context.Context) error {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	workers := min(runtime.GOMAXPROCS(0), len(sections))
+	workers := min(readersPerCore*runtime.GOMAXPROCS(0), len(sections))
 	for worker := range workers {
 		group.Go(func() error {
 			buf := make([]byte, scanPages*PageSize)

@@ -79,7 +79,7 @@ func (w *packWriter) write(ctx context.Context, streams [][]uint32) error {
 	}
 	w.group, ctx = errgroup.WithContext(ctx)
 	w.group.Go(func() error { return w.cutFrames(ctx, streams, idle, todo, ordered) })
-	for range workers {
+	for range readersPerCore * workers { // they take turns at the encoders
 		w.group.Go(func() error { return w.compress(enc, todo) })
 	}
 	w.group.Go(func() error { return w.gather(ctx, ordered, idle) })
