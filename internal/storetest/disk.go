@@ -1,6 +1,7 @@
 package storetest
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -69,5 +70,6 @@ func (d Disk) Fill(t testing.TB, free int64) (empty func()) {
 	Check(t, err)
 	defer filler.Close()
 	Check(t, unix.Fallocate(int(filler.Fd()), 0, 0, max(1, int64(stat.Bavail)*stat.Bsize-free)))
-	return func() { Check(t, os.Remove(filler.Name())) }
+	// Removing it is not enough while another test's new process still has it open.
+	return func() { Check(t, errors.Join(os.Truncate(filler.Name(), 0), os.Remove(filler.Name()))) }
 }
