@@ -46,14 +46,14 @@ func Usagef(format string, args ...any) error {
 }
 
 // Main runs root and returns the exit code. classify gives the code of an
-// error that is not an *ExitError.
+// error that is not an *ExitError. The caller exits at once, so the signal
+// handlers are left in place: removing them would delay every command's end.
 func Main(root *cobra.Command, classify func(error) int) int {
 	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
 		signals = append(signals, syscall.SIGHUP)
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), signals...)
-	defer stop()
 	// The first signal asks for a clean end; a second one is not caught.
 	context.AfterFunc(ctx, stop)
 
