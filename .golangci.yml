@@ -25,7 +25,7 @@ linters:
             - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
             - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
             - {pkg: github.com/sbxkit/sbxkit/registry, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/machine, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/vm/machine, desc: imports run one way}
         rootfs:
           files: ["**/rootfs/**", "!$test"]
           deny:
@@ -46,9 +46,9 @@ linters:
           deny:
             - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
             - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/machine, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/supervisor, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/cache, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/vm/machine, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/sandbox/supervisor, desc: imports run one way}
+            - {pkg: github.com/sbxkit/sbxkit/internal/node/cache, desc: imports run one way}
         host:
           files: ["**/host/**", "**/cmd/sbxpull/**", "!$test"]
           deny:

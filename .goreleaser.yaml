@@ -10,7 +10,7 @@ builds:
     goos: [linux]
     goarch: [amd64, arm64]
     flags: [-trimpath]
-    ldflags: ["-s -w -X github.com/sbxkit/sbxkit/internal/version.release={{ .Tag }}"]
+    ldflags: ["-s -w -X github.com/sbxkit/sbxkit/internal/base/version.release={{ .Tag }}"]
     mod_timestamp: "{{ .CommitTimestamp }}"
   - <<: *tool
     id: sbxpull
@@ -24,7 +24,7 @@ builds:
 # One archive for all three: sbxbuild looks for sbxagent beside itself.
 archives:
   - formats: [tar.gz]
-    files: [README.md, docs/*, internal/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
+    files: [README.md, docs/*, internal/app/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
 
 checksum:
   name_template: SHA256SUMS

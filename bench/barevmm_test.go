@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
-	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/sparse"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
 )
@@ -41,8 +41,8 @@ func floor(b *testing.B) func() time.Duration {
 			'while :; do while read line; do echo $line >&0; done <>/dev/vport0p1; /busybox sleep 0.1; done' >init
 		chmod +x init; mkdir -p dev; find . | busybox cpio -o -H newc >"$1"`, initrd)
 
-	// converse returns the time to the answer, and then calls after.
-	converse := func(spec vmm.Spec, after func(vmm.VM)) time.Duration {
+	// timeAnswer returns the time to the answer, and then calls after.
+	timeAnswer := func(spec vmm.Spec, after func(vmm.VM)) time.Duration {
 		spec.ID, spec.Dir, spec.CPUs, spec.Memory = machine.NewID(), b.TempDir(), 1, 256<<20
 		began := time.Now()
 		process, err := machine.Launch(driver, spec)
@@ -64,11 +64,11 @@ func floor(b *testing.B) func() time.Duration {
 		return took
 	}
 	snapshot := &vmm.Restore{Memory: filepath.Join(dir, "memory"), State: filepath.Join(dir, "vmstate")}
-	converse(vmm.Spec{Boot: &vmm.Boot{Kernel: kernel.Path, Initrd: initrd}}, func(vm vmm.VM) {
+	timeAnswer(vmm.Spec{Boot: &vmm.Boot{Kernel: kernel.Path, Initrd: initrd}}, func(vm vmm.VM) {
 		time.Sleep(3 * time.Second) // lets the boot's last work end
 		check(b, vm.Snapshot(b.Context(), snapshot.Memory, snapshot.State))
 	})
-	return func() time.Duration { return converse(vmm.Spec{Restore: snapshot}, func(vmm.VM) {}) }
+	return func() time.Duration { return timeAnswer(vmm.Spec{Restore: snapshot}, func(vmm.VM) {}) }
 }
 
 // bareRestore times the VMM loading a template's files, up to the agent's reply.

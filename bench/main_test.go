@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/testbin"
+	"github.com/sbxkit/sbxkit/internal/test/testbin"
 )
 
 var (

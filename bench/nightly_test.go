@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/testserver"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )

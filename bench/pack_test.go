@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 	"github.com/sbxkit/sbxkit/snapshotfmt"

@@ -14,7 +14,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
-	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
 // BenchmarkPoolClaim times a claim beside a direct restore, through the Go APIs

@@ -12,7 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/restorebench"
+	"github.com/sbxkit/sbxkit/internal/app/restorebench"
 )
 
 const restoreRounds = 21

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 // row is one line of the final table.

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
-	"github.com/sbxkit/sbxkit/internal/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"

@@ -13,9 +13,9 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
 	"github.com/sbxkit/sbxkit/builder/recipe"
-	"github.com/sbxkit/sbxkit/internal/kernel"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
 )

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 // The kinds of failure that callers tell apart. A fault that a retry may cure

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 // Limits are gates on a template. Zero means no limit.

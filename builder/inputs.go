@@ -11,10 +11,10 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/kernel"
-	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/version"
+	"github.com/sbxkit/sbxkit/internal/base/version"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/kernel"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
@@ -82,7 +82,7 @@ func (b *build) gateHosts() error {
 // digestInputs covers all that a template depends on but what the guest
 // downloads, and the values of secrets.
 func (b *build) digestInputs() (digest.Digest, error) {
-	agentPath, err := machine.AgentPath()
+	agentPath, err := boot.AgentPath()
 	if err != nil {
 		return "", err
 	}

@@ -11,11 +11,11 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
 	"github.com/sbxkit/sbxkit/builder/internal/workdir"
-	"github.com/sbxkit/sbxkit/internal/errkind"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/progress"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/progress"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 

@@ -9,10 +9,10 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/progress"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/progress"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )

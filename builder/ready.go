@@ -11,7 +11,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/printable"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
 const (

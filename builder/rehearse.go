@@ -12,8 +12,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/lazyfs"
-	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 

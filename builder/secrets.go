@@ -8,8 +8,8 @@ import (
 	"os"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/sparse"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 

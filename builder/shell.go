@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/terminal"
+	"github.com/sbxkit/sbxkit/internal/guest/terminal"
 )
 
 // offerShell lets the author look around a guest in which a command has failed,

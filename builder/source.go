@@ -11,7 +11,8 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile"
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
@@ -101,7 +102,7 @@ func (b *build) openSource(ctx context.Context) (err error) {
 func (b *build) planDockerfile() (err error) {
 	s, options := b.source, dockerfileOptions(b.recipe, b.opts)
 	options.CacheDir, options.ImageCacheDir, options.Log = filepath.Join(b.dirs.Builds(), "dockerfile"), b.imageCache(), b.log
-	options.Boot = func(context.Context) (machine.BootSpec, error) { return b.bootSpec(), nil }
+	options.Boot = func(context.Context) (boot.Spec, error) { return b.bootSpec(), nil }
 	options.OnFailure = func(ctx context.Context, m *machine.Machine, failed guest.Command) {
 		b.offerShell(ctx, m.Guest, failed, errors.New("the step failed"))
 	}

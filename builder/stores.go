@@ -9,8 +9,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -18,7 +18,7 @@ import (
 // stores opens references.
 type stores struct {
 	dirs   home.Dirs
-	config hostconfig.Config
+	config config.Config
 	logf   func(format string, args ...any)
 }
 
@@ -26,7 +26,7 @@ type stores struct {
 // must see what the origin holds.
 func openStores(homeDir string, logf func(format string, args ...any)) (s stores, err error) {
 	if s.dirs, err = home.Find(homeDir); err == nil {
-		s.config, err = hostconfig.Load(s.dirs)
+		s.config, err = config.Load(s.dirs)
 	}
 	s.config.Mirrors, s.logf = nil, logf
 	return s, err

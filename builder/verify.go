@@ -12,11 +12,11 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/printable"
-	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"

@@ -9,15 +9,15 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
-	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/version"
+	"github.com/sbxkit/sbxkit/internal/base/version"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // warmUp boots the image, runs the recipe's commands in it, and takes the snapshot.
 func (b *build) warmUp(ctx context.Context) error {
-	var m *machine.Machine
+	var m *boot.VM
 	var v vm
 	err := b.stage(ctx, "boot", shortStage, func(ctx context.Context, _ *Stage) (err error) {
 		if m, err = b.boot(ctx); err == nil {
@@ -48,21 +48,21 @@ func (b *build) warmUp(ctx context.Context) error {
 }
 
 // bootSpec describes the recipe's machine, for the snapshot and for Dockerfile steps.
-func (b *build) bootSpec() machine.BootSpec {
+func (b *build) bootSpec() boot.Spec {
 	r := b.recipe
-	return machine.BootSpec{
+	return boot.Spec{
 		Driver: b.driver, Kernel: b.kernel, CPUs: r.CPUs, Memory: r.Memory, Disk: r.Disk, Shm: r.Shm, CPUTemplate: b.cpuTemplate,
 		Network: b.opts.network(), Console: b.log.Quiet("console").Stream(),
 	}
 }
 
-func (b *build) boot(ctx context.Context) (_ *machine.Machine, err error) {
+func (b *build) boot(ctx context.Context) (_ *boot.VM, err error) {
 	spec := b.bootSpec()
 	spec.Rootfs = b.rootfs
 	if spec.Dir, err = b.subdir(); err != nil {
 		return nil, err
 	}
-	return machine.Boot(ctx, spec)
+	return boot.Start(ctx, spec)
 }
 
 // config returns all of the template's config that is known before the snapshot.

@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 // smallRecipe writes a recipe for a small guest, with lines added, beside files.

@@ -16,7 +16,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder"
-	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
 func TestAFailureNamesItsStageCauseAndOutput(t *testing.T) {

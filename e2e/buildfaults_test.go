@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/storetest"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

@@ -6,8 +6,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/storetest"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
 func TestSoakInterruptsAtEveryStage(t *testing.T) {

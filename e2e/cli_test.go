@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
 func TestCommandsThatNeedNoGuest(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/tail"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 const (
@@ -230,7 +230,7 @@ func TestABuildKilledInARunStepLeavesNothingToTheNext(t *testing.T) {
 USER root
 RUN --mount=type=cache,target=/c if [ -e /c/mark ]; then echo "found $(cat /c/mark)"; exit 7; fi; \
     echo it > /c/mark; sync; echo "now" "running"; while :; do echo x > /c/new; mv /c/new /c/old; done`})
-	killed, screen := n.command("sbxbuild", buildArgs(dir)...), new(tail.Buffer)
+	killed, screen := n.command("sbxbuild", buildArgs(dir)...), new(printable.Tail)
 	if killed.Stderr = screen; killed.Start() != nil {
 		t.Fatal("sbxbuild did not start")
 	}

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/testimage"
-	"github.com/sbxkit/sbxkit/internal/volume"
+	"github.com/sbxkit/sbxkit/internal/node/volume"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 func readFile(t *testing.T, path string) string {

@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/lazyfs"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
 // coldData has a file in its memory that its rehearsal never read. /tmp/sum

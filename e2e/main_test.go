@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/testbin"
+	"github.com/sbxkit/sbxkit/internal/test/testbin"
 )
 
 var (

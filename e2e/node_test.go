@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
 // patience bounds every wait. No test depends on how fast anything is.

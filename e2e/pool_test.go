@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

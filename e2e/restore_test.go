@@ -18,8 +18,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/restorebench"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/app/restorebench"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 func TestClonesAreSeparate(t *testing.T) {

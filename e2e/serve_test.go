@@ -18,7 +18,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
-	"github.com/sbxkit/sbxkit/internal/unixsock"
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 )
 
 // nodeDaemon is a running `sbxpull serve` with one pool.

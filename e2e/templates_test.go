@@ -6,7 +6,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 // sharedTemplate is built by the first test that asks, and pushed to a directory

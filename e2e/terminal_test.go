@@ -8,14 +8,14 @@ import (
 
 	"github.com/creack/pty"
 
-	"github.com/sbxkit/sbxkit/internal/tail"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
 // console is a tool running on a real terminal.
 type console struct {
 	t      *testing.T
 	master *os.File
-	screen *tail.Buffer
+	screen *printable.Tail
 	wait   func() int
 }
 
@@ -26,7 +26,7 @@ func (n *node) onTerminal(tool string, args ...string) *console {
 	if err != nil {
 		n.t.Fatal(err)
 	}
-	c := &console{t: n.t, master: master, screen: new(tail.Buffer), wait: func() int {
+	c := &console{t: n.t, master: master, screen: new(printable.Tail), wait: func() int {
 		_ = cmd.Wait() // the status is the result
 		return cmd.ProcessState.ExitCode()
 	}}

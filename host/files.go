@@ -8,9 +8,9 @@ import (
 	"os"
 	"path"
 
-	"github.com/sbxkit/sbxkit/internal/archive"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/archive"
 )
 
 // In the methods below, a relative path in the guest starts at the sandbox's

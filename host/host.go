@@ -5,10 +5,10 @@ package host
 import (
 	"slices"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/hostconfig"
-	"github.com/sbxkit/sbxkit/internal/platform"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -46,7 +46,7 @@ type Progress interface {
 // use, also beside other processes, and needs no closing.
 type Host struct {
 	dirs      home.Dirs
-	config    hostconfig.Config
+	config    config.Config
 	cache     *cache.Cache
 	keys      sign.Keys
 	overrides platform.Overrides
@@ -64,7 +64,7 @@ func Open(opts Options) (*Host, error) {
 	if h.dirs, err = home.Find(opts.Home); err != nil {
 		return nil, err
 	}
-	if h.config, err = hostconfig.Load(h.dirs); err != nil {
+	if h.config, err = config.Load(h.dirs); err != nil {
 		return nil, err
 	}
 	if h.keys, err = sign.LoadKeys(slices.Concat(h.config.Keys, opts.Keys)...); err != nil {

@@ -12,13 +12,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/project"
-	"github.com/sbxkit/sbxkit/internal/secret"
-	"github.com/sbxkit/sbxkit/internal/supervisor"
-	"github.com/sbxkit/sbxkit/internal/units"
-	"github.com/sbxkit/sbxkit/internal/volume"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/project"
+	"github.com/sbxkit/sbxkit/internal/node/volume"
+	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
 )
 
 // ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.

@@ -8,8 +8,8 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 )
 
 // poolVersion holds a template in the cache while sandboxes are made of it.

@@ -12,12 +12,12 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/hostconfig"
-	"github.com/sbxkit/sbxkit/internal/platform"
-	"github.com/sbxkit/sbxkit/internal/snapshottest"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -148,7 +148,7 @@ func TestSyncFollowsTagsPinsAndOutlastsItsStore(t *testing.T) {
 		t.Errorf("got %+v, %v", results, err)
 	}
 
-	c := cache.Open(f.dirs, hostconfig.Default())
+	c := cache.Open(f.dirs, config.Default())
 	_, err = c.GC(cache.GCOptions{All: true})
 	f.check(err)
 	if left, _ := c.List(); len(left) != 1 || left[0].Digest != latest.Digest {
@@ -201,7 +201,7 @@ func TestADigestThatIsNoLongerWantedIsCollected(t *testing.T) {
 	_, err = f.Sync(t.Context(), &host.Wanted{Templates: []host.WantedTemplate{{Ref: repo + ":v"}}})
 	f.check(err)
 
-	c := cache.Open(f.dirs, hostconfig.Default())
+	c := cache.Open(f.dirs, config.Default())
 	_, err = c.GC(cache.GCOptions{})
 	f.check(err)
 	if left, _ := c.List(); len(left) != 1 || left[0].Digest != second.Digest {

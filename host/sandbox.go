@@ -6,7 +6,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 

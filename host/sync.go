@@ -8,7 +8,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/prefetch"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -73,10 +74,10 @@ func (h *Host) syncOne(ctx context.Context, t WantedTemplate, progress func(done
 		return SyncResult{Ref: t.Ref, Err: err}, lease
 	}
 	if t.Warm != WarmNone {
-		cache.Prefetch(lease.Bundle, lease.HotFile)
+		prefetch.Hot(lease.Bundle, lease.HotFile)
 	}
 	if t.Warm == WarmAll {
-		cache.PrefetchAll(ctx, lease.Bundle)
+		prefetch.All(ctx, lease.Bundle)
 	}
 	return SyncResult{Ref: t.Ref, Template: describeLease(t.Ref, lease, stale)}, lease
 }

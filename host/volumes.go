@@ -3,7 +3,7 @@ package host
 import (
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/volume"
+	"github.com/sbxkit/sbxkit/internal/node/volume"
 )
 
 var (

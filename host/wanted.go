@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

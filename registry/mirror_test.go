@@ -8,9 +8,9 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/snapshottest"
-	"github.com/sbxkit/sbxkit/internal/storetest"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

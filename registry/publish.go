@@ -132,7 +132,7 @@ func (p *push) run(ctx context.Context, g *graph, attached []attachment) (*Resul
 		if err := p.put(ctx, g, result, p.Progress); err != nil {
 			return err
 		}
-		if err := p.vouch(ctx, g, attached); err != nil {
+		if err := p.signAndVerify(ctx, g, attached); err != nil {
 			return err
 		}
 		return p.commit(ctx, g, result)
@@ -144,8 +144,8 @@ func (p *push) run(ctx context.Context, g *graph, attached []attachment) (*Resul
 	return result, nil
 }
 
-// vouch writes the signatures, and runs the caller's test.
-func (p *push) vouch(ctx context.Context, g *graph, attached []attachment) error {
+// signAndVerify writes the signatures, and runs the caller's test.
+func (p *push) signAndVerify(ctx context.Context, g *graph, attached []attachment) error {
 	for _, a := range attached {
 		if err := p.attach(ctx, a); err != nil {
 			return err

@@ -14,8 +14,8 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/snapshottest"
-	"github.com/sbxkit/sbxkit/internal/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )

@@ -5,7 +5,7 @@ package registry_test
 import (
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
 )
 
 func TestSoakKilledAtEveryWrite(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"github.com/minio/minio-go/v7/pkg/signer"
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/storetest"
-	"github.com/sbxkit/sbxkit/internal/testserver"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

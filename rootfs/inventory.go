@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 

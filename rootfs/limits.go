@@ -3,7 +3,7 @@ package rootfs
 import (
 	"fmt"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 

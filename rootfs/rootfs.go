@@ -10,7 +10,7 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 
@@ -65,7 +65,7 @@ type Result struct {
 // The same layers and options give the same bytes. On failure path is untouched.
 func Write(ctx context.Context, path string, layers []Layer, opts Options) (*Result, error) {
 	var result Result
-	err := newfile.Write(path, func(file *os.File) error {
+	err := atomicfile.Write(path, func(file *os.File) error {
 		store, err := ext4.NewWriter(file, ext4.Options{Free: opts.Free, Journal: opts.Free > 0})
 		if err != nil {
 			return err

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
 )
 
 const chunkSize = 256 << 10

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 
@@ -33,7 +33,7 @@ var _ interface {
 
 // Load flattens layers. Their contents go into one nameless file in spoolDir.
 func Load(ctx context.Context, spoolDir string, layers []Layer) (*Tree, error) {
-	spool, err := newfile.Create(spoolDir)
+	spool, err := atomicfile.Create(spoolDir)
 	if err != nil {
 		return nil, err
 	}

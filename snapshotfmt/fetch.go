@@ -27,10 +27,10 @@ var (
 	backgroundShape = runShape{gap: 128 << 10, size: 4 << 20}
 )
 
-// flight is a frame on its way. err is set before landed is closed.
-type flight struct {
-	landed chan struct{}
-	err    error
+// transfer is a frame on its way. err is set before finished is closed.
+type transfer struct {
+	finished chan struct{}
+	err      error
 }
 
 // Fetch returns once the given bytes of the named file have been written.
@@ -71,12 +71,12 @@ func (u *Unpacker) fetchNow(ctx context.Context, frames []int) error {
 	}
 	u.urgent.Add(1)
 	defer u.urgent.Add(-1)
-	flights, err := u.launch(frames, u.runAround)
+	transfers, err := u.launch(frames, u.runAround)
 	u.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	return await(ctx, flights)
+	return await(ctx, transfers)
 }
 
 // runAround chooses what to read along with a frame that is needed now.
@@ -89,7 +89,7 @@ func (u *Unpacker) runAround(frame int) run {
 		return u.hotRuns[i]
 	}
 	end := u.ix.packs[u.ix.frames[frame].pack].end
-	for r.end < end && u.mustDownload(r.end) && u.flights[r.end] == nil && u.ix.runSize(run{frame, r.end + 1}) <= missSize {
+	for r.end < end && u.mustDownload(r.end) && u.transfers[r.end] == nil && u.ix.runSize(run{frame, r.end + 1}) <= missSize {
 		r.end++
 	}
 	return r
@@ -114,7 +114,7 @@ func (u *Unpacker) Fill(ctx context.Context) error {
 	group.SetLimit(workers)
 	for _, r := range runs {
 		group.Go(func() error {
-			if err := u.giveWay(failed); err != nil {
+			if err := u.yield(failed); err != nil {
 				return err
 			}
 			return u.fillRun(ctx, r)
@@ -138,7 +138,7 @@ func (u *Unpacker) localRuns() []run {
 	return runs
 }
 
-func (u *Unpacker) giveWay(ctx context.Context) error {
+func (u *Unpacker) yield(ctx context.Context) error {
 	for u.opts.Background && u.urgent.Load() > 0 && ctx.Err() == nil {
 		time.Sleep(5 * time.Millisecond)
 	}
@@ -153,43 +153,43 @@ func (u *Unpacker) fillRun(ctx context.Context, r run) error {
 		}
 	}
 	u.mu.Lock()
-	flights, err := u.launch(frames, func(int) run { return r })
+	transfers, err := u.launch(frames, func(int) run { return r })
 	u.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	return await(ctx, flights)
+	return await(ctx, transfers)
 }
 
-// launch returns the flights of those frames that are not done, and starts the
+// launch returns the transfers of those frames that are not done, and starts the
 // ones that are missing, each with the rest of its run. The caller holds mu.
-func (u *Unpacker) launch(frames []int, runOf func(frame int) run) ([]*flight, error) {
+func (u *Unpacker) launch(frames []int, runOf func(frame int) run) ([]*transfer, error) {
 	if err := errors.Join(u.ctx.Err(), u.readJournal()); err != nil {
 		return nil, err
 	}
-	var flights []*flight
+	var transfers []*transfer
 	for _, frame := range frames {
 		if u.done[frame] {
 			continue
 		}
-		if u.flights[frame] == nil {
+		if u.transfers[frame] == nil {
 			var claimed []int
 			for r := runOf(frame); r.first < r.end; r.first++ {
-				if i := r.first; !u.done[i] && u.flights[i] == nil && u.isRemote[i] == u.isRemote[frame] {
-					u.flights[i] = &flight{landed: make(chan struct{})}
+				if i := r.first; !u.done[i] && u.transfers[i] == nil && u.isRemote[i] == u.isRemote[frame] {
+					u.transfers[i] = &transfer{finished: make(chan struct{})}
 					claimed = append(claimed, i)
 				}
 			}
 			u.enqueue(claimed)
 		}
-		flights = append(flights, u.flights[frame])
+		transfers = append(transfers, u.transfers[frame])
 	}
-	return flights, nil
+	return transfers, nil
 }
 
-func await(ctx context.Context, flights []*flight) error {
-	for _, f := range flights {
-		if _, err := receive(ctx, f.landed); err != nil {
+func await(ctx context.Context, transfers []*transfer) error {
+	for _, f := range transfers {
+		if _, err := receive(ctx, f.finished); err != nil {
 			return err
 		}
 		if f.err != nil {
@@ -199,12 +199,12 @@ func await(ctx context.Context, flights []*flight) error {
 	return nil
 }
 
-// land ends a frame's flight. After an error, a later call may try it again.
-func (u *Unpacker) land(frame int, err error) {
+// finish ends a frame's transfer. After an error, a later call may try it again.
+func (u *Unpacker) finish(frame int, err error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	f := u.flights[frame]
-	u.flights[frame], f.err = nil, err
+	f := u.transfers[frame]
+	u.transfers[frame], f.err = nil, err
 	if err == nil {
 		u.done[frame] = true
 	}
@@ -214,7 +214,7 @@ func (u *Unpacker) land(frame int, err error) {
 			u.opts.Progress(u.downloaded, u.total)
 		}
 	}
-	close(f.landed)
+	close(f.finished)
 }
 
 func (u *Unpacker) mustDownload(frame int) bool { return u.isRemote[frame] && !u.done[frame] }

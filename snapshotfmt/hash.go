@@ -13,7 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sbxkit/sbxkit/internal/sparse"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 )
 
 const (

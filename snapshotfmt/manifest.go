@@ -11,7 +11,7 @@ import (
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/jsonlimit"
+	"github.com/sbxkit/sbxkit/internal/base/jsonlimit"
 )
 
 // The media types of a template and its blobs.

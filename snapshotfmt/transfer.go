@@ -32,9 +32,9 @@ func (u *Unpacker) enqueue(frames []int) {
 		return
 	}
 	u.workers++
-	u.transfers.Go(func() {
+	u.running.Go(func() {
 		for ; frames != nil; frames = u.dequeue() {
-			u.transfer(frames)
+			u.runTransfer(frames)
 		}
 	})
 }
@@ -51,9 +51,9 @@ func (u *Unpacker) dequeue() (frames []int) {
 	return frames
 }
 
-// transfer writes out and lands the given frames, which are ascending and
+// runTransfer writes out and finishes the given frames, which are ascending and
 // either all local or all in one pack.
-func (u *Unpacker) transfer(frames []int) {
+func (u *Unpacker) runTransfer(frames []int) {
 	buffers := u.buffers.Get().(*frameBuffers)
 	defer u.buffers.Put(buffers)
 
@@ -73,7 +73,7 @@ func (u *Unpacker) transfer(frames []int) {
 				err = u.write(frame, buffers.pages[:cap(buffers.pages)])
 			}
 		}
-		u.land(frame, err)
+		u.finish(frame, err)
 	}
 }
 

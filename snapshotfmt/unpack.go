@@ -73,15 +73,15 @@ type Unpacker struct {
 	hotRuns  []run
 
 	// Transfers outlive the calls that start them, since others may be waiting.
-	ctx       context.Context
-	cancel    context.CancelFunc
-	transfers sync.WaitGroup
-	urgent    atomic.Int32 // calls that Fill gives way to
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+	urgent  atomic.Int32 // calls that Fill gives way to
 
 	mu                sync.Mutex
-	done              []bool    // by frame
-	flights           []*flight // by frame, while it is being transferred
-	queue             [][]int   // the frames of each transfer that waits for a worker
+	done              []bool      // by frame
+	transfers         []*transfer // by frame, while it is being transferred
+	queue             [][]int     // the frames of each transfer that waits for a worker
 	workers           int
 	downloaded, total int64
 }
@@ -104,7 +104,7 @@ func (t *Template) NewUnpacker(ctx context.Context, dir string, opts UnpackOptio
 	}
 	u := &Unpacker{
 		layout: newLayout(ix, have), template: t, opts: opts,
-		isRemote: make([]bool, len(ix.frames)), done: make([]bool, len(ix.frames)), flights: make([]*flight, len(ix.frames)),
+		isRemote: make([]bool, len(ix.frames)), done: make([]bool, len(ix.frames)), transfers: make([]*transfer, len(ix.frames)),
 	}
 	u.buffers.New = func() any { return new(frameBuffers) }
 	u.decoder, err = zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
@@ -199,7 +199,7 @@ func (u *Unpacker) Close() error {
 	u.mu.Lock()
 	u.cancel() // under the lock, so that no transfer starts after it
 	u.mu.Unlock()
-	u.transfers.Wait()
+	u.running.Wait()
 	u.decoder.Close()
 	var err error
 	for _, f := range u.files {

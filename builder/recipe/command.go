@@ -12,9 +12,9 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/sbxkit/sbxkit/internal/textfile"
-	"github.com/sbxkit/sbxkit/internal/units"
-	"github.com/sbxkit/sbxkit/internal/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 )
 
 // Command is something to run in the guest. Exactly one of Argv, Shell, Script

@@ -11,9 +11,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/units"
-	"github.com/sbxkit/sbxkit/internal/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
 )
 
 // parser fills in a Recipe.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 )
 
 // Ready says when the start command is up: every probe that is set has passed.

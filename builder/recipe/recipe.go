@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/errkind"
-	"github.com/sbxkit/sbxkit/internal/textfile"
-	"github.com/sbxkit/sbxkit/internal/units"
-	"github.com/sbxkit/sbxkit/internal/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 )
 
 // FileName is the name of the recipe in a template's directory.

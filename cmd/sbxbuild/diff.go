@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/builder"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/report"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/app/report"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

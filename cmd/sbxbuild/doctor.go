@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/doctor"
-	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/app/doctor"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
 func init() { root.AddCommand(newDoctorCommand()) }

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -91,7 +91,7 @@ func writeKeyPair(privatePath, publicPath string, password []byte) error {
 
 // writeKeyFile never replaces a file.
 func writeKeyFile(path string, data []byte, mode fs.FileMode) error {
-	f, err := newfile.Create(filepath.Dir(path))
+	f, err := atomicfile.Create(filepath.Dir(path))
 	if err != nil {
 		return err
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/builder/recipe"
-	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
 func init() { root.AddCommand(newLintCommand()) }

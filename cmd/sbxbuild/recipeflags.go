@@ -9,7 +9,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/builder/recipe"
-	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
 // recipeFlags are what build and lint share.

@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/hostconfig"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
@@ -24,11 +24,11 @@ func storeOptions(cmd *cobra.Command) (registry.Options, error) {
 	if err != nil {
 		return registry.Options{}, err
 	}
-	config, err := hostconfig.Load(dirs)
+	settings, err := config.Load(dirs)
 	if err != nil {
 		return registry.Options{}, err
 	}
-	return config.Registry(dirs, cli.Logf(cmd)), nil
+	return settings.Registry(dirs, cli.Logf(cmd)), nil
 }
 
 // openStore opens the repository of a reference from the command line.

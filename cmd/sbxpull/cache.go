@@ -10,12 +10,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sbxkit/sbxkit/internal/cache"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/hostconfig"
-	"github.com/sbxkit/sbxkit/internal/printable"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 )
 
 func init() { root.AddCommand(newCacheCommand()) }
@@ -42,8 +42,8 @@ func openCache() (*cache.Cache, home.Dirs, error) {
 	if err != nil {
 		return nil, dirs, err
 	}
-	config, err := hostconfig.Load(dirs)
-	return cache.Open(dirs, config), dirs, err
+	settings, err := config.Load(dirs)
+	return cache.Open(dirs, settings), dirs, err
 }
 
 func cachedName(info cache.Info) string {

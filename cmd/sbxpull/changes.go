@@ -10,9 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/newfile"
-	"github.com/sbxkit/sbxkit/internal/terminal"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/guest/terminal"
 )
 
 func init() { root.AddCommand(newChangesCommand()) }
@@ -32,7 +32,7 @@ func newChangesCommand() *cobra.Command {
 			case tarFile == "-":
 				return toStdout(cmd, func(w io.Writer) error { return sandbox.ExportChanges(cmd.Context(), w) })
 			case tarFile != "":
-				if err := newfile.Write(tarFile, func(f *os.File) error { return sandbox.ExportChanges(cmd.Context(), f) }); err != nil {
+				if err := atomicfile.Write(tarFile, func(f *os.File) error { return sandbox.ExportChanges(cmd.Context(), f) }); err != nil {
 					return err
 				}
 				return cli.Print(cmd, map[string]string{"tar": tarFile}, func(io.Writer) {})

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/terminal"
+	"github.com/sbxkit/sbxkit/internal/guest/terminal"
 )
 
 func init() { root.AddCommand(newRunCommand()) }

@@ -6,9 +6,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/cli"
-	"github.com/sbxkit/sbxkit/internal/daemon"
-	"github.com/sbxkit/sbxkit/internal/home"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/app/daemon"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
 func init() { root.AddCommand(newServeCommand()) }

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/cli"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
 func init() { root.AddCommand(newSyncCommand()) }

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/daemon/api"
-	"github.com/sbxkit/sbxkit/internal/home"
-	"github.com/sbxkit/sbxkit/internal/unixsock"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 )
 
 // ErrUnreachable means that no daemon answered, or that its connection broke.
@@ -85,7 +85,7 @@ func (c *Client) ClaimWarm(ctx context.Context, template, digest string, opts ho
 	if err != nil {
 		return nil, err
 	}
-	claim := api.NewClaim(template, opts)
+	claim := httpapi.NewClaim(template, opts)
 	claim.WarmDigest = digest
 	return c.fetchSandbox(ctx, http.MethodPost, "/v1/sandboxes", claim)
 }
@@ -163,7 +163,7 @@ func (c *Client) lost(ctx context.Context, err error) error {
 }
 
 func refusal(reply *http.Response) error {
-	var failure api.Error
+	var failure httpapi.Error
 	if json.NewDecoder(reply.Body).Decode(&failure) != nil || failure.Code == "" {
 		return fmt.Errorf("the daemon answered %s: it may be older than this client", reply.Status)
 	}

@@ -11,20 +11,20 @@ import (
 	"syscall"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/daemon/api"
+	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 )
 
 // Exec runs cmd to its end; a status other than zero is no error. If ctx ends
 // first, or the daemon does, the program's process group is killed. Signals wait
 // behind input that the program has not read.
 func (s *Sandbox) Exec(ctx context.Context, cmd host.Command) (host.Exit, error) {
-	command := api.Command{
+	command := httpapi.Command{
 		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Workdir: cmd.Workdir,
 		Stdin: cmd.Stdin != nil, MaxOutput: cmd.MaxOutput,
 	}
 	var resize <-chan host.WindowSize
 	if cmd.Terminal != nil {
-		command.Terminal, resize = (*api.WindowSize)(&cmd.Terminal.Size), cmd.Terminal.Resize
+		command.Terminal, resize = (*httpapi.WindowSize)(&cmd.Terminal.Size), cmd.Terminal.Resize
 	}
 	first, err := json.Marshal(command)
 	if err != nil {
@@ -56,7 +56,7 @@ func (s *Sandbox) Exec(ctx context.Context, cmd host.Command) (host.Exit, error)
 }
 
 // send reports whether the request is still open. The pipe keeps writes whole.
-func send(w io.Writer, input api.Input) bool { return json.NewEncoder(w).Encode(input) == nil }
+func send(w io.Writer, input httpapi.Input) bool { return json.NewEncoder(w).Encode(input) == nil }
 
 // sendStdin returns only stdin's own errors.
 func sendStdin(w io.Writer, stdin io.Reader) error {
@@ -70,7 +70,7 @@ func sendStdin(w io.Writer, stdin io.Reader) error {
 		if err != nil && !ended {
 			return err
 		}
-		if !send(w, api.Input{Data: buf[:n], EOF: ended}) || ended {
+		if !send(w, httpapi.Input{Data: buf[:n], EOF: ended}) || ended {
 			return nil
 		}
 	}
@@ -85,20 +85,20 @@ func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signa
 			if !ok {
 				signals = nil
 			}
-			open = send(w, api.Input{Signal: uint8(signal)})
+			open = send(w, httpapi.Input{Signal: uint8(signal)})
 		case size, ok := <-resize:
 			if !ok {
 				resize = nil
 				continue
 			}
-			open = send(w, api.Input{Resize: (*api.WindowSize)(&size)})
+			open = send(w, httpapi.Input{Resize: (*httpapi.WindowSize)(&size)})
 		}
 	}
 }
 
 func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd host.Command) (host.Exit, error) {
 	for {
-		var event api.Event
+		var event httpapi.Event
 		if err := events.Decode(&event); err != nil {
 			return host.Exit{}, s.client.lost(ctx, err)
 		}

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/daemon/api"
-	"github.com/sbxkit/sbxkit/internal/unixsock"
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 )
 
 // Sandbox is a sandbox reached through the daemon. Its methods do what
@@ -54,7 +54,7 @@ func (s *Sandbox) Stop(ctx context.Context) error {
 // SetTTL stops the sandbox after ttl from now, or with zero, never.
 func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 	var info host.SandboxInfo
-	if err := s.client.call(ctx, http.MethodPut, s.at("/ttl"), api.TTL{TTL: (*api.Duration)(&ttl)}, &info); err != nil {
+	if err := s.client.call(ctx, http.MethodPut, s.at("/ttl"), httpapi.TTL{TTL: (*httpapi.Duration)(&ttl)}, &info); err != nil {
 		return err
 	}
 	s.mu.Lock()
@@ -123,7 +123,7 @@ func (s *Sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
 	defer stop()
 	// A failure to write shows as one to read.
-	_, _ = fmt.Fprintf(conn, "GET %s/ports/%d HTTP/1.1\r\nHost: daemon\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", s.at(""), port, api.Tunnel)
+	_, _ = fmt.Fprintf(conn, "GET %s/ports/%d HTTP/1.1\r\nHost: daemon\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", s.at(""), port, httpapi.Tunnel)
 	in := bufio.NewReader(conn)
 	reply, err := http.ReadResponse(in, nil) //nolint:bodyclose // conn is closed or returned
 	if err != nil {

@@ -40,18 +40,18 @@ func (ch *Channel) Network(ctx context.Context) (io.ReadWriteCloser, error) {
 	return ch.Open(ctx, wire.Request(wire.OpNetwork, nil))
 }
 
-// Park ends every stream and returns when the guest is fit for a snapshot: its
+// Quiesce ends every stream and returns when the guest is fit for a snapshot: its
 // disks are flushed, and nothing is in flight in either direction.
-func (ch *Channel) Park(ctx context.Context) error {
-	ch.session.Silence(nil)
-	stream, err := ch.session.Open(wire.Request(wire.OpPark, nil))
+func (ch *Channel) Quiesce(ctx context.Context) error {
+	ch.session.AbortStreams(nil)
+	stream, err := ch.session.Open(wire.Request(wire.OpQuiesce, nil))
 	if err != nil {
 		return err
 	}
 	defer stream.Drop()
 	defer context.AfterFunc(ctx, stream.Drop)()
 	_, err = wire.NewMessages(stream).Expect(wire.KindDone)
-	return explain(ctx, wire.OpPark, err)
+	return explain(ctx, wire.OpQuiesce, err)
 }
 
 // Wait returns why the channel ended.

@@ -24,8 +24,8 @@ type Client struct{ open Opener }
 // NewClient returns a client that reaches the agent through open.
 func NewClient(open Opener) *Client { return &Client{open} }
 
-// converse runs talk on a new stream, which is closed when ctx ends.
-func (c *Client) converse(ctx context.Context, op wire.Op, args wire.Record, talk func(*wire.Messages) error) error {
+// withStream runs talk on a new stream, which is closed when ctx ends.
+func (c *Client) withStream(ctx context.Context, op wire.Op, args wire.Record, talk func(*wire.Messages) error) error {
 	conn, err := c.open(ctx, wire.Request(op, args))
 	if err != nil {
 		return err
@@ -52,7 +52,7 @@ func explain(ctx context.Context, op wire.Op, err error) error {
 
 // call makes a request that has one reply. result may be nil.
 func (c *Client) call(ctx context.Context, op wire.Op, args, result wire.Record) error {
-	return c.converse(ctx, op, args, func(m *wire.Messages) error {
+	return c.withStream(ctx, op, args, func(m *wire.Messages) error {
 		payload, err := m.Expect(wire.KindDone)
 		if err != nil || result == nil {
 			return err

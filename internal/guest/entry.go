@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/printable"
 )
 
 const (

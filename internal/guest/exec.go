@@ -7,8 +7,8 @@ import (
 	"io"
 	"syscall"
 
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/units"
 )
 
 // Command is a program to run in the guest.
@@ -76,7 +76,7 @@ func (c *Client) Exec(ctx context.Context, cmd Command) (Exit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	var exit Exit
-	err := c.converse(ctx, wire.OpExec, &request, func(m *wire.Messages) error {
+	err := c.withStream(ctx, wire.OpExec, &request, func(m *wire.Messages) error {
 		unacknowledged := make(chan struct{}, wire.StdinCredit)
 		if cmd.Stdin != nil {
 			go func() {

@@ -26,7 +26,7 @@ const (
 // ReadFile returns a file's content, or an error if it has more than limit bytes.
 func (c *Client) ReadFile(ctx context.Context, name string, limit int64) ([]byte, error) {
 	var content bytes.Buffer
-	err := c.converse(ctx, wire.OpExport, &wire.Export{Scope: wire.ScopeContent, Path: name}, func(m *wire.Messages) error {
+	err := c.withStream(ctx, wire.OpExport, &wire.Export{Scope: wire.ScopeContent, Path: name}, func(m *wire.Messages) error {
 		for {
 			kind, payload, err := m.Receive()
 			switch {
@@ -112,7 +112,7 @@ func (c *Client) exportTar(ctx context.Context, request wire.Export, w io.Writer
 
 // export calls each for every entry that passes checkEntry.
 func (c *Client) export(ctx context.Context, request wire.Export, each func(*wire.Entry, *wire.Messages) error) error {
-	return c.converse(ctx, wire.OpExport, &request, func(m *wire.Messages) error {
+	return c.withStream(ctx, wire.OpExport, &request, func(m *wire.Messages) error {
 		var total int64
 		order := newWalkOrder()
 		for range maxEntries {
@@ -143,7 +143,7 @@ func (c *Client) export(ctx context.Context, request wire.Export, each func(*wir
 func (c *Client) CopyIn(ctx context.Context, name, user string, r io.Reader) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	return c.converse(ctx, wire.OpImport, &wire.Import{Path: name, User: user}, func(m *wire.Messages) error {
+	return c.withStream(ctx, wire.OpImport, &wire.Import{Path: name, User: user}, func(m *wire.Messages) error {
 		go func() {
 			if err := sendTar(m, tar.NewReader(r)); err != nil {
 				cancel(fmt.Errorf("reading the files to copy: %w", err))

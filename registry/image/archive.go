@@ -18,9 +18,9 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
-	"github.com/sbxkit/sbxkit/internal/newfile"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
@@ -72,7 +72,7 @@ func spoolArchive(r *bufio.Reader, dir string) (*archive, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	spool, err := newfile.Create(dir)
+	spool, err := atomicfile.Create(dir)
 	if err != nil {
 		return nil, err
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 )
 
 const (
@@ -74,7 +74,7 @@ func (c blobCache) put(blob Layer) error {
 	if err := os.MkdirAll(filepath.Dir(c.path(blob.Digest)), 0o755); err != nil {
 		return err
 	}
-	return newfile.Write(c.path(blob.Digest), func(f *os.File) error { return blob.copyTo(f) })
+	return atomicfile.Write(c.path(blob.Digest), func(f *os.File) error { return blob.copyTo(f) })
 }
 
 // collect removes the blobs that nothing has used for a long time, but for those wanted now.

@@ -13,7 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
 )
 
 // Layer is one of an image's tar archives. It is a rootfs.Layer.

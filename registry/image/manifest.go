@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/jsonlimit"
+	"github.com/sbxkit/sbxkit/internal/base/jsonlimit"
 )
 
 const (

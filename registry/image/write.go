@@ -19,8 +19,8 @@ import (
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/internal/flock"
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/base/flock"
 )
 
 const layoutMarker = `{"imageLayoutVersion":"` + ocispec.ImageLayoutVersion + `"}`
@@ -97,7 +97,7 @@ func write(ctx context.Context, dest string, img *Image) error {
 		}
 	}
 	members[ocispec.ImageIndexFile] = newIndex(entry)
-	return newfile.Write(loc.path, func(f *os.File) error { return writeArchive(ctx, f, blobs, members) })
+	return atomicfile.Write(loc.path, func(f *os.File) error { return writeArchive(ctx, f, blobs, members) })
 }
 
 func newIndex(entries ...ocispec.Descriptor) ocispec.Index {
@@ -173,8 +173,8 @@ func writeLayout(ctx context.Context, dir string, blobs []Layer, entry ocispec.D
 	if err != nil {
 		return err
 	}
-	if err := newfile.WriteBytes(filepath.Join(dir, ocispec.ImageLayoutFile), []byte(layoutMarker)); err != nil {
+	if err := atomicfile.WriteBytes(filepath.Join(dir, ocispec.ImageLayoutFile), []byte(layoutMarker)); err != nil {
 		return err
 	}
-	return newfile.WriteBytes(filepath.Join(dir, ocispec.ImageIndexFile), data)
+	return atomicfile.WriteBytes(filepath.Join(dir, ocispec.ImageIndexFile), data)
 }

@@ -19,7 +19,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/textfile"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 )
 
 // MaxSize is the limit on a key file, a signed payload or a bundle.

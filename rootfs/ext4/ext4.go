@@ -14,8 +14,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/newfile"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 // Limits of the filesystems that this package writes.
@@ -82,7 +82,7 @@ func WriteEmpty(path string, opts EmptyOptions) error {
 		return fmt.Errorf("a disk of %s is out of range: give between %s and %s",
 			units.FormatSize(opts.Size), units.FormatSize(MinSize), units.FormatSize(MaxSize))
 	}
-	return newfile.Write(path, func(f *os.File) error {
+	return atomicfile.Write(path, func(f *os.File) error {
 		w := newWriter(f, Options{Journal: opts.Journal}, blocksFor(opts.Size))
 		w.fixedBlocks = blocksFor(opts.Size)
 		_, err := w.Finish(&Node{Mode: fs.ModeDir | 0o755, UID: opts.UID, GID: opts.GID})

@@ -16,8 +16,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/sparse"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 

@@ -7,7 +7,7 @@ import (
 	"os"
 	"sort"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 // Writer writes one filesystem. It is not safe for concurrent use.

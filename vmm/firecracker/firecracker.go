@@ -14,7 +14,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/release"
+	"github.com/sbxkit/sbxkit/internal/base/release"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )

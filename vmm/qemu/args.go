@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/cpuinfo"
+	"github.com/sbxkit/sbxkit/internal/base/cpuinfo"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 

@@ -12,7 +12,7 @@ import (
 	"runtime"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/release"
+	"github.com/sbxkit/sbxkit/internal/base/release"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )

@@ -12,8 +12,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/printable"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 )
 
 func TestGuestOutputIsPlainAndMasked(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/printable"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

@@ -19,8 +19,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/ulikunitz/xz"
 
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/rootfs"
 )

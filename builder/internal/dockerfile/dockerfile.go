@@ -18,10 +18,11 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/egress"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -50,7 +51,7 @@ type Options struct {
 
 	// Boot describes the VM of a RUN step, but for its directory, drives and
 	// network. It is called only when a step has to run.
-	Boot func(context.Context) (machine.BootSpec, error)
+	Boot func(context.Context) (boot.Spec, error)
 	// Network is what RUN and ADD can reach.
 	Network     egress.Config
 	StepTimeout time.Duration

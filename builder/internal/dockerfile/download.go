@@ -16,8 +16,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/registry"
 )
 

@@ -10,9 +10,9 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
 	"github.com/sbxkit/sbxkit/builder/internal/workdir"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/sparse"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
 	"github.com/sbxkit/sbxkit/rootfs"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
@@ -38,7 +38,7 @@ func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Write
 			return fmt.Errorf("preparing bind mounts: %w", err)
 		}
 	}
-	if slices.ContainsFunc(a.mounts, func(m wire.Mount) bool { return m.Device == machine.StateDevice }) {
+	if slices.ContainsFunc(a.mounts, func(m wire.Mount) bool { return m.Device == boot.StateDevice }) {
 		volume, err := b.lockVolume(ctx)
 		if err != nil {
 			return fmt.Errorf("preparing cache mounts: %w", err)

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/sbxkit/sbxkit/internal/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 var (

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/decompress"
-	"github.com/sbxkit/sbxkit/internal/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 )
 
 // StepResult says how a step went.

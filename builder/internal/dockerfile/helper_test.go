@@ -18,9 +18,9 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
-	"github.com/sbxkit/sbxkit/builder/internal/redact"
-	"github.com/sbxkit/sbxkit/internal/errkind"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 )

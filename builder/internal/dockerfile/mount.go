@@ -11,7 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
 )
 
 // planMount adds one --mount to a RUN step.
@@ -28,7 +28,7 @@ func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error
 	case instructions.MountTypeCache:
 		// As in Docker, another owner or mode makes it another directory.
 		id := fmt.Sprint(cmp.Or(m.CacheID, mount.Target), "\x00", mount.UID, mount.GID, mount.Mode)
-		mount.Device, mount.Source = machine.StateDevice, "/"+digest.FromString(id).Encoded()[:32]
+		mount.Device, mount.Source = boot.StateDevice, "/"+digest.FromString(id).Encoded()[:32]
 	case instructions.MountTypeBind:
 		o := &origin{selector: files.Selector{Pattern: cmp.Or(m.Source, "/"), Literal: true}}
 		if m.From != "" {
@@ -38,7 +38,7 @@ func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error
 				return err
 			}
 		}
-		mount.Device, mount.Source, mount.Overlay = machine.ProjectDevice, bindSource(len(a.origins)), !m.ReadOnly
+		mount.Device, mount.Source, mount.Overlay = boot.ProjectDevice, bindSource(len(a.origins)), !m.ReadOnly
 		a.origins = append(a.origins, o)
 		a.read.add("the source of the mount at "+mount.Target, o.describe())
 	}

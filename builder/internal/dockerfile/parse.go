@@ -12,7 +12,7 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 
-	"github.com/sbxkit/sbxkit/internal/textfile"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 )
 
 const (

@@ -12,8 +12,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/machine"
-	"github.com/sbxkit/sbxkit/internal/testimage"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -126,10 +126,10 @@ RUN --network=none --mount=type=tmpfs,target=src/t,size=1m --mount=source=src,ta
 	last := p.jobs[1]
 	p.equal("mounts", last.mounts, []wire.Mount{
 		{Target: "/run/secrets/file", File: true, Data: []byte("file-secret"), ReadOnly: true, UID: 7, Mode: 0o400},
-		{Target: "/tmp/src", Device: machine.ProjectDevice, Source: "/0", Overlay: true},
+		{Target: "/tmp/src", Device: boot.ProjectDevice, Source: "/0", Overlay: true},
 		{Target: "/tmp/src/t", Size: 1 << 20},
-		{Target: "/tool", Device: machine.ProjectDevice, Source: "/2", ReadOnly: true},
-		{Target: "/x", Device: machine.ProjectDevice, Source: "/1", ReadOnly: true},
+		{Target: "/tool", Device: boot.ProjectDevice, Source: "/2", ReadOnly: true},
+		{Target: "/x", Device: boot.ProjectDevice, Source: "/1", ReadOnly: true},
 	})
 	p.equal("the environment", last.command.Env, []string{pathVariable, "TOKEN=variable-secret"})
 	p.equal("offline", []bool{p.jobs[0].offline, last.offline}, []bool{false, true})

@@ -11,11 +11,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/egress"
-	"github.com/sbxkit/sbxkit/internal/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
-	"github.com/sbxkit/sbxkit/internal/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
 )
 
 // job is a RUN step that is ready to run.
@@ -60,7 +61,7 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 	if err := os.Mkdir(j.dir, 0o700); err != nil {
 		return err
 	}
-	m, err := machine.Boot(ctx, spec)
+	m, err := boot.Start(ctx, spec)
 	if err != nil {
 		return err
 	}
@@ -68,11 +69,11 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 	if err := m.Guest.Prepare(ctx, wire.Prepare{Mounts: j.mounts}); err != nil {
 		return errkind.Mark(m.Explain(err), ErrStep)
 	}
-	if err := r.execute(ctx, m, spec, j.command); err != nil {
+	if err := r.execute(ctx, m.Machine, spec, j.command); err != nil {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		r.afterFailure(ctx, m, j)
+		r.afterFailure(ctx, m.Machine, j)
 		return errkind.Mark(err, ErrStep)
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(r.StepTimeout, defaultStepTimeout))
@@ -84,7 +85,7 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 }
 
 // execute runs the command, and says in what way it failed.
-func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec machine.BootSpec, command guest.Command) error {
+func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Spec, command guest.Command) error {
 	limited, cancel := context.WithTimeout(ctx, r.StepTimeout)
 	defer cancel()
 	exit, err := m.Guest.Exec(limited, command)

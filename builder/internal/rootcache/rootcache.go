@@ -15,7 +15,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/newfile"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
@@ -61,7 +61,7 @@ func (c Cache) Put(key digest.Digest, path string, result *rootfs.Result, scratc
 	entry := filepath.Join(c.Dir, key.Encoded())
 	err = errors.Join(
 		os.Link(path, filepath.Join(staged, imageName)),
-		newfile.Write(filepath.Join(staged, resultName), func(f *os.File) error { return gob.NewEncoder(f).Encode(result) }),
+		atomicfile.Write(filepath.Join(staged, resultName), func(f *os.File) error { return gob.NewEncoder(f).Encode(result) }),
 		os.MkdirAll(c.Dir, 0o700),
 		os.RemoveAll(entry), // it is damaged, or another build's with the same bytes
 	)

@@ -10,9 +10,9 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/flock"
-	"github.com/sbxkit/sbxkit/internal/lazyfs"
-	"github.com/sbxkit/sbxkit/internal/stray"
+	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
 )
 
 // Dir is a directory that is locked for as long as its process lives.
@@ -67,7 +67,7 @@ func sweep(parent string) {
 	for _, entry := range entries {
 		path := filepath.Join(parent, entry.Name())
 		if lock, err := Lock(impatient, path, nil); err == nil {
-			stray.Kill(path)
+			machine.KillStrays(path)
 			_ = (&Dir{path, lock}).Close() // the next sweep tries again
 		}
 	}

@@ -54,8 +54,8 @@ func handlerFor(op wire.Op) handler {
 		return (*agent).setup
 	case wire.OpRenew:
 		return (*agent).renew
-	case wire.OpPark:
-		return (*agent).park
+	case wire.OpQuiesce:
+		return (*agent).quiesce
 	case wire.OpExec:
 		return (*agent).exec
 	case wire.OpDial:
@@ -87,10 +87,10 @@ func capabilities() []string {
 func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
 	op, args := wire.SplitRequest(request)
 	c := &call{Messages: wire.NewMessages(stream), stream: stream, args: args}
-	if op == wire.OpPark {
-		session.Silence(stream)
+	if op == wire.OpQuiesce {
+		session.AbortStreams(stream)
 	}
-	if op == wire.OpPark || op == wire.OpRenew {
+	if op == wire.OpQuiesce || op == wire.OpRenew {
 		// On either side of a snapshot, no other goroutine runs and no frame follows.
 		a.serve(op, c)
 		stream.Drop()
@@ -123,8 +123,8 @@ func (a *agent) serve(op wire.Op, c *call) {
 	}
 }
 
-// park leaves the disks whole, so that no clone repeats the warm-up's writes.
-func (a *agent) park(*call) (wire.Record, error) {
+// quiesce leaves the disks whole, so that no clone repeats the warm-up's writes.
+func (a *agent) quiesce(*call) (wire.Record, error) {
 	unix.Sync()
 	return nil, a.identity.mapFiles()
 }

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/sbxkit/sbxkit/internal/printable"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
 // Op is the first byte of a request. A record follows where one is named.
@@ -14,7 +14,7 @@ type Op uint8
 const (
 	OpSetup   Op = iota + 1 // Setup -> Info: mount the image, once, after boot
 	OpRenew                 // Renew: give a clone its own clock, entropy and identity
-	OpPark                  // close every other stream and get ready for a snapshot
+	OpQuiesce               // close every other stream and get ready for a snapshot
 	OpExec                  // Exec -> Exit
 	OpDial                  // Dial; after KindDone the stream is the connection
 	OpNetwork               // the stream carries Ethernet frames

@@ -137,10 +137,10 @@ func (s *Session) forget(stream *Stream) {
 	}
 }
 
-// Silence ends every stream but keep without telling the peer. Once it returns,
+// AbortStreams ends every stream but keep without telling the peer. Once it returns,
 // none of them writes to the channel again. Both sides call it before a
 // snapshot, so that no clone is born with half a conversation.
-func (s *Session) Silence(keep *Stream) {
+func (s *Session) AbortStreams(keep *Stream) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	s.endStreams(keep, ErrClosed)

@@ -96,7 +96,7 @@ func TestSilencedStreamsWriteNothing(t *testing.T) {
 	var sent bytes.Buffer
 	host := NewSession(replay{Writer: &sent})
 	s, _ := host.Open(nil)
-	host.Silence(nil)
+	host.AbortStreams(nil)
 	sent.Reset()
 	_, err := s.Write([]byte("late"))
 	if err == nil || s.CloseWrite() == nil || sent.Len() != 0 {

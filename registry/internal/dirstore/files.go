@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sbxkit/sbxkit/internal/flock"
+	"github.com/sbxkit/sbxkit/internal/base/flock"
 )
 
 func (s *Store) tempDir() string { return filepath.Join(s.dir, "tmp") }

@@ -16,7 +16,7 @@ import (
 	"github.com/minio/minio-go/v7/pkg/credentials"
 	"gopkg.in/ini.v1"
 
-	"github.com/sbxkit/sbxkit/internal/textfile"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/httpx"
 )

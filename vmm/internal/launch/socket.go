@@ -6,7 +6,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/sbxkit/sbxkit/internal/unixsock"
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 )
 
 // Listen binds a Unix socket at path, for a child process to accept on.

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/sbxkit/sbxkit/internal/kernel/kerneltest"
+	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 

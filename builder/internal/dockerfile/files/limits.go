@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/sbxkit/sbxkit/internal/decompress"
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 

@@ -8,7 +8,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/sbxkit/sbxkit/internal/units"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 

@@ -1,0 +1,159 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/registry"
+)
+
+func (d *daemon) listPools(w http.ResponseWriter, _ *http.Request) error {
+	return respond(w, http.StatusOK, d.pools.statuses())
+}
+
+func (d *daemon) refresh(w http.ResponseWriter, r *http.Request) error {
+	if err := d.reload(); err != nil {
+		return invalidf("%w", err)
+	}
+	if err := d.pools.refreshAll(r.Context()); err != nil {
+		return err
+	}
+	return d.listPools(w, r)
+}
+
+func (d *daemon) claim(w http.ResponseWriter, r *http.Request) error {
+	began := time.Now()
+	var claim httpapi.Claim
+	if err := decode(r, &claim); err != nil {
+		return err
+	}
+	ref, opts, err := checkClaim(claim)
+	if err != nil {
+		return invalidf("%w", err)
+	}
+	var s *host.Sandbox
+	label := otherTemplates
+	switch pool := d.pools.find(ref); {
+	case pool != nil && claim.WarmDigest != "":
+		label = ref.String()
+		s, err = pool.ClaimWarm(r.Context(), claim.WarmDigest, opts)
+	case pool != nil:
+		label = ref.String()
+		s, err = pool.Claim(r.Context(), opts)
+	case claim.WarmDigest != "":
+		err = fmt.Errorf("%w: %s has no pool", host.ErrNotWarm, ref)
+	default:
+		s, err = d.Host.Start(r.Context(), ref.String(), opts)
+	}
+	d.claims.observe(label, time.Since(began), err)
+	if err != nil {
+		return err
+	}
+	if respond(w, http.StatusCreated, s.Info()) != nil || http.NewResponseController(w).Flush() != nil {
+		_ = s.Stop(context.WithoutCancel(r.Context())) // nobody has its id, or could be told of a failure
+	}
+	return nil
+}
+
+func checkClaim(claim httpapi.Claim) (ref registry.Ref, opts host.StartOptions, err error) {
+	if ref, err = registry.ParseRef(claim.Template); err != nil {
+		return ref, opts, fmt.Errorf("template: %w", err)
+	}
+	if opts, err = claim.Options(); err != nil {
+		return ref, opts, err
+	}
+	paths := []string{opts.Project, opts.AuditLog}
+	for _, s := range opts.Secrets {
+		paths = append(paths, s.File, s.Dir)
+	}
+	for _, path := range paths {
+		if path != "" && !filepath.IsAbs(path) {
+			return ref, opts, fmt.Errorf("the daemon does not know your working directory: make %q absolute", path)
+		}
+	}
+	return ref, opts, nil
+}
+
+// list leaves out the sandboxes that are nobody's yet.
+func (d *daemon) list(w http.ResponseWriter, _ *http.Request) error {
+	all, err := d.Host.Sandboxes()
+	if err != nil {
+		return err
+	}
+	claimed := []host.SandboxInfo{}
+	for _, info := range all {
+		if info.State == host.StateRunning || info.State == host.StateFailed {
+			claimed = append(claimed, info)
+		}
+	}
+	return respond(w, http.StatusOK, claimed)
+}
+
+func inspect(w http.ResponseWriter, _ *http.Request, s *host.Sandbox) error {
+	return respond(w, http.StatusOK, s.Info())
+}
+
+func stop(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	return done(w, s.Stop(context.WithoutCancel(r.Context())))
+}
+
+func setTTL(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	var request httpapi.TTL
+	if err := decode(r, &request); err != nil {
+		return err
+	}
+	if request.TTL == nil {
+		return invalidf(`the request has no ttl: write {"ttl": "10m"}, or "0s" for no limit`)
+	}
+	if err := s.SetTTL(r.Context(), time.Duration(*request.TTL)); err != nil {
+		return err
+	}
+	return inspect(w, r, s)
+}
+
+func forward(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	var port host.Port
+	if err := decode(r, &port); err != nil {
+		return err
+	}
+	port, err := s.Forward(r.Context(), port)
+	if err != nil {
+		return err
+	}
+	return respond(w, http.StatusCreated, port)
+}
+
+// tunnel turns the request's connection into one to a port of the guest. Unlike a
+// forwarded port, it is open to nobody else on the host.
+func tunnel(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	port, err := strconv.ParseUint(r.PathValue("port"), 10, 16)
+	if err != nil || port == 0 {
+		return invalidf("%q is not a port between 1 and 65535", r.PathValue("port"))
+	}
+	if !strings.EqualFold(r.Header.Get("Upgrade"), httpapi.Tunnel) {
+		return invalidf("the request needs the header Upgrade: %s", httpapi.Tunnel)
+	}
+	guest, err := s.Dial(r.Context(), int(port))
+	if err != nil {
+		return err
+	}
+	defer guest.Close()
+	client, early, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	_, _ = io.WriteString(client, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: "+httpapi.Tunnel+"\r\n\r\n")
+	_, _ = io.CopyN(guest, early, int64(early.Reader.Buffered())) // Splice meets any fault of either again
+	wire.Splice(client.(wire.Conn), guest.(wire.Conn))
+	return nil
+}

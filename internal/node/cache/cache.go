@@ -1,0 +1,138 @@
+// Package cache keeps a host's templates as plain files, ready to restore.
+// Any number of processes may use one cache at once, and any may be killed.
+// docs/hosts.md describes what is on disk.
+package cache
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/config"
+)
+
+// layoutVersion names the cache's directory, so that releases which lay it out
+// differently can share a host.
+const layoutVersion = "v1"
+
+// What a cache holds.
+const (
+	entriesDir = "entries"     // one for each template, named by its digest
+	refsDir    = "refs"        // what each reference named when last asked
+	wantedFile = "wanted.json" // the templates that are never evicted
+	mountsDir  = "mounts"      // apart from the entries, so that no removal walks into one
+
+	trashPrefix = "trash-" // of an entry that is being removed
+)
+
+// Cache is a host's cache of templates. It needs no closing.
+type Cache struct {
+	dirs   home.Dirs
+	config config.Config
+}
+
+// Open returns the cache in dirs. It touches nothing on disk.
+func Open(dirs home.Dirs, config config.Config) *Cache { return &Cache{dirs, config} }
+
+func (c *Cache) path(elem ...string) string {
+	return filepath.Join(c.dirs.Templates(), layoutVersion, filepath.Join(elem...))
+}
+
+// digests lists the entries, whole or not.
+func (c *Cache) digests() ([]digest.Digest, error) {
+	names, err := c.list(entriesDir)
+	var digests []digest.Digest
+	for _, name := range names {
+		if d := digest.NewDigestFromEncoded(digest.SHA256, name); d.Validate() == nil {
+			digests = append(digests, d)
+		}
+	}
+	return digests, err
+}
+
+func (c *Cache) list(dir string) ([]string, error) {
+	entries, err := os.ReadDir(c.path(dir))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = e.Name()
+	}
+	return names, err
+}
+
+// writeFile replaces a small file atomically. It does not flush, since that can
+// wait for all that a pull has written: a reader takes a damaged file for none.
+func writeFile(path string, data []byte) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(filepath.Dir(path), tempPrefix)
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	if err = errors.Join(err, f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		os.Remove(f.Name())
+	}
+	return err
+}
+
+const tempPrefix = ".new-"
+
+func writeJSON(path string, value any) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return writeFile(path, data)
+}
+
+func readJSON(path string, value any) bool {
+	data, err := os.ReadFile(path)
+	return err == nil && json.Unmarshal(data, value) == nil
+}
+
+// lock waits for an exclusive lock on path, which lasts until the file is closed.
+func lock(ctx context.Context, path string, onWait func()) (*os.File, error) {
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	for {
+		err := flock.Lock(f, flock.TryExclusive)
+		if err == nil {
+			return f, nil
+		}
+		if errors.Is(err, flock.ErrHeld) {
+			err = ctx.Err()
+		}
+		if err != nil {
+			f.Close()
+			return nil, fmt.Errorf("locking %s: %w", path, err)
+		}
+		if onWait != nil {
+			onWait()
+			onWait = nil
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+// bootID changes whenever writes that were not flushed may have been lost.
+func bootID() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return "boot " + string(id)
+}

@@ -1,0 +1,235 @@
+package cache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/node/prefetch"
+	"github.com/sbxkit/sbxkit/internal/node/scratch"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// plan is how an entry is being filled. Every process that helps follows it.
+type plan struct {
+	// Boot is when the journal was begun. In another boot it may claim writes
+	// that never reached the disk.
+	Boot string `json:"boot"`
+	// Shared names the files that are links to other entries'.
+	Shared []string `json:"shared,omitempty"`
+	// Seeds are the entries to copy pages from.
+	Seeds []digest.Digest `json:"seeds,omitempty"`
+}
+
+// errStartAgain means that what had arrived was dropped.
+var errStartAgain = errors.New("the template's cached files were dropped while it was being pulled")
+
+// download fills an entry.
+type download struct {
+	*snapshotfmt.Unpacker
+	entry   *entry
+	source  *source
+	plan    plan
+	journal *os.File
+	seeds   []*entry
+}
+
+// prepare makes the plan, unless there is a good one. If reuse is not nil, it
+// says which other entries may be drawn on.
+func (e *entry) prepare(ctx context.Context, reuse func(*entry) bool) error {
+	return e.locked(ctx, func() error {
+		var p plan
+		if e.whole() || readJSON(e.path(planFile), &p) && p.Boot == bootID() && e.hasFiles() {
+			return nil
+		}
+		if err := e.empty(); err != nil {
+			return err
+		}
+		p = plan{Boot: bootID()}
+		if reuse != nil {
+			p.Shared, p.Seeds = e.borrow(reuse)
+		}
+		for _, name := range append(snapshotfmt.FileNames(), journalFile) {
+			f, err := os.OpenFile(e.path(name), os.O_RDONLY|os.O_CREATE, fileMode)
+			if err != nil {
+				return err
+			}
+			f.Close()
+		}
+		if err := e.openToVMMs(); err != nil {
+			return err
+		}
+		return writeJSON(e.path(planFile), p)
+	})
+}
+
+func (e *entry) hasFiles() bool {
+	_, err := e.stamps()
+	_, journalErr := os.Stat(e.path(journalFile))
+	return err == nil && journalErr == nil
+}
+
+// fileMode lets QEMU open memory for writing, which it never does, and a jailed
+// Firecracker read as another user. The directories keep everyone else out.
+const fileMode = 0o644
+
+func (e *entry) openToVMMs() error {
+	for _, name := range snapshotfmt.FileNames() {
+		if err := os.Chmod(e.path(name), fileMode); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// startDownload follows the plan. It also works on an entry that another
+// process has just made whole, and then has nothing to do.
+func (e *entry) startDownload(ctx context.Context, store registry.Store, opts snapshotfmt.UnpackOptions) (*download, error) {
+	template, src, err := e.open(ctx, store)
+	if err != nil {
+		return nil, err
+	}
+	d := &download{entry: e, source: src}
+	if err := src.retryFromOrigin(func() error { return e.writeHot(ctx, template) }); err != nil {
+		return nil, err
+	}
+	err = e.locked(ctx, func() (err error) {
+		switch {
+		case e.whole():
+			opts.Have = snapshotfmt.FileNames()
+		case !readJSON(e.path(planFile), &d.plan):
+			return errStartAgain
+		default:
+			if d.journal, err = os.OpenFile(e.path(journalFile), os.O_RDWR, 0); err != nil {
+				return err
+			}
+			opts.Have, opts.Journal, opts.Seeds = d.plan.Shared, d.journal, d.openSeeds(ctx)
+		}
+		d.Unpacker, err = template.NewUnpacker(ctx, e.dir, opts)
+		return err
+	})
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// openSeeds passes over those that are gone or damaged: the store has it all.
+func (d *download) openSeeds(ctx context.Context) []snapshotfmt.Seed {
+	var seeds []snapshotfmt.Seed
+	for _, seed := range d.plan.Seeds {
+		e, err := d.entry.cache.openEntry(seed)
+		if err != nil {
+			continue
+		}
+		d.seeds = append(d.seeds, e)
+		if template, _, err := e.open(ctx, nil); err == nil && e.whole() {
+			if _, err := template.Hot(ctx); err == nil {
+				seeds = append(seeds, snapshotfmt.Seed{Template: template, Bundle: e.bundle()})
+			}
+		}
+	}
+	return seeds
+}
+
+// finish downloads the rest and marks the entry whole. The caller holds the
+// fill lock.
+func (d *download) finish(ctx context.Context) error {
+	e := d.entry
+	if err := d.source.retryFromOrigin(func() error { return d.Fill(ctx) }); err != nil {
+		return err
+	}
+	// Downloaded bytes have been verified; those from other entries have not.
+	var damage error
+	if len(d.plan.Shared)+len(d.plan.Seeds) > 0 && !e.whole() {
+		if damage = e.bundle().Verify(ctx); damage != nil && !errors.Is(damage, snapshotfmt.ErrCorrupt) {
+			return damage
+		}
+	}
+	return e.locked(ctx, func() error {
+		switch {
+		case e.whole():
+			return nil
+		case d.journal == nil || !flock.IsAt(d.journal, e.path(journalFile)):
+			return errStartAgain
+		case damage != nil:
+			return errors.Join(fmt.Errorf("%w, since a template that it drew on is damaged (run sbxpull cache verify): %w", errStartAgain, damage), e.empty())
+		}
+		return e.markWhole(false)
+	})
+}
+
+func (d *download) close() {
+	if d.Unpacker != nil {
+		d.Close()
+	}
+	if d.journal != nil {
+		d.journal.Close()
+	}
+	for _, seed := range d.seeds {
+		seed.close()
+	}
+}
+
+// pull makes the entry whole, and returns the bytes that it downloaded.
+func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (downloaded int64, err error) {
+	unlock, err := lock(ctx, e.path(fillLock), func() { opts.Logf("waiting for another pull of %s", e.manifest.Template.Name) })
+	if err != nil {
+		return 0, err
+	}
+	defer unlock.Close()
+	if e.whole() {
+		return 0, nil
+	}
+	for _, reuse := range []func(*entry) bool{opts.trusts, nil} {
+		if err = e.prepare(ctx, reuse); err != nil {
+			break
+		}
+		var d *download
+		if d, err = e.startDownload(ctx, store, snapshotfmt.UnpackOptions{Progress: opts.Progress}); err == nil {
+			err = d.finish(ctx)
+			downloaded += d.Downloaded() + d.source.indexRead.Load()
+			d.close()
+		}
+		if !errors.Is(err, errStartAgain) {
+			break
+		}
+		opts.Logf("%v", err)
+	}
+	if err != nil {
+		return downloaded, explainFullDisk(err)
+	}
+	e.afterPull(opts.Logf)
+	return downloaded, nil
+}
+
+// afterPull does what can wait until an entry is whole, and can fail harmlessly.
+func (e *entry) afterPull(logf logFunc) {
+	if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
+		logf("making a spare scratch disk: %v", err)
+	}
+	e.cache.trim(logf)
+}
+
+func explainFullDisk(err error) error {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		return fmt.Errorf("%w: free some space, as with sbxpull gc, and pull again (what has arrived is kept)", err)
+	}
+	return err
+}
+
+// writeHot also reads the index, and so leaves it in the entry.
+func (e *entry) writeHot(ctx context.Context, template *snapshotfmt.Template) error {
+	hot, err := template.Hot(ctx)
+	if err != nil {
+		return err
+	}
+	return writeFile(e.path(hotFile), prefetch.Encode(hot))
+}

@@ -1,0 +1,123 @@
+package cache
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/reexec"
+	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// serverName is what ps shows for a template's server.
+const serverName = "sbx-lazyfs"
+
+func init() { reexec.Register(serverName, serverMain) }
+
+// errNoLazy means that the template must be pulled whole instead.
+var errNoLazy = errors.New("no lazy start")
+
+// serverSpec goes to the server on its standard input, since headers and proxy
+// settings may hold credentials.
+type serverSpec struct {
+	Dirs   home.Dirs
+	Config config.Config
+	Ref    registry.Ref
+	Digest digest.Digest
+}
+
+func (e *entry) place() lazyfs.Place {
+	return lazyfs.Place{Dir: e.dir, Mount: e.cache.path(mountsDir, e.manifest.Digest.Encoded())}
+}
+
+func (a *acquisition) serveLazily(ctx context.Context, e *entry, lease *Lease) error {
+	err := lazyfs.Available()
+	if err == nil {
+		err = e.prepare(ctx, a.opts.trusts)
+	}
+	var spec []byte
+	if err == nil {
+		spec, err = json.Marshal(serverSpec{e.cache.dirs, e.cache.config, a.ref, e.manifest.Digest})
+	}
+	if err == nil {
+		launch := lazyfs.Launch{Name: serverName, Args: []string{string(e.manifest.Digest)}, Input: spec}
+		lease.Watch, err = e.place().Connect(ctx, launch, !a.opts.NoFill)
+	}
+	if errors.Is(err, lazyfs.ErrUnavailable) {
+		a.opts.Logf("pulling all of %s, since lazy start needs FUSE: %v", a.ref, err)
+		return errNoLazy
+	}
+	if err != nil {
+		return explainFullDisk(err)
+	}
+	lease.Lazy, lease.Bundle = true, e.place().Bundle(lease.Bundle)
+	return nil
+}
+
+func serverMain() int {
+	var spec serverSpec
+	err := json.NewDecoder(os.Stdin).Decode(&spec)
+	if err == nil {
+		err = serve(context.Background(), spec)
+	}
+	if err != nil {
+		serverLogf("%v", err)
+		return 1
+	}
+	return 0
+}
+
+func serverLogf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+
+func serve(ctx context.Context, spec serverSpec) error {
+	e, err := Open(spec.Dirs, spec.Config).openEntry(spec.Digest)
+	if err != nil {
+		return err
+	}
+	defer e.close()
+	return e.place().Serve(ctx, spec.Config.LazyTimeout, serverLogf, func(ctx context.Context) (lazyfs.Pages, error) {
+		opts := spec.Config.Registry(spec.Dirs, serverLogf)
+		opts.StallTimeout = spec.Config.LazyTimeout / 4 // so that one dead connection stops no sandbox
+		store, err := registry.Open(ctx, spec.Ref, opts)
+		if err != nil {
+			return nil, err
+		}
+		d, err := e.startDownload(ctx, store, snapshotfmt.UnpackOptions{Background: true})
+		if err != nil {
+			return nil, err
+		}
+		return lazyPages{d}, nil
+	})
+}
+
+// lazyPages is a download as a server uses it.
+type lazyPages struct{ *download }
+
+func (p lazyPages) Bundle() *snapshotfmt.Bundle { return p.entry.bundle() }
+
+func (p lazyPages) Fetch(ctx context.Context, name string, offset, length int64) error {
+	return explainFullDisk(p.source.retryFromOrigin(func() error { return p.download.Fetch(ctx, name, offset, length) }))
+}
+
+func (p lazyPages) Fill(ctx context.Context) error {
+	unlock, err := lock(ctx, p.entry.path(fillLock), nil)
+	if err != nil {
+		return err
+	}
+	defer unlock.Close()
+	if err := p.finish(ctx); errors.Is(err, errStartAgain) {
+		return fmt.Errorf("%w: %w", lazyfs.ErrUnsound, err)
+	} else if err != nil {
+		return err
+	}
+	p.entry.afterPull(serverLogf)
+	return p.entry.makeDurable(ctx)
+}

@@ -1,0 +1,121 @@
+// Package config reads a host's one optional configuration file.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
+	"github.com/sbxkit/sbxkit/registry"
+)
+
+// Config is a host's settings.
+type Config struct {
+	// Keys are the paths of the public keys that templates must be signed by.
+	Keys []string
+	// AllowEmulated and AllowOtherHost are as in platform.Overrides.
+	AllowEmulated, AllowOtherHost bool
+	// CacheSize is the size that the cache is trimmed to. Zero is no limit.
+	CacheSize int64
+	// LazyTimeout is how long a lazily started sandbox waits for a page.
+	LazyTimeout time.Duration
+
+	Mirrors []registry.Mirror
+	Proxy   string
+	Headers map[string]string
+}
+
+// Default is the configuration of a host that has no file.
+func Default() Config { return Config{CacheSize: 32 * units.GiB, LazyTimeout: 30 * time.Second} }
+
+// Load reads the file in dirs, if there is one.
+func Load(dirs home.Dirs) (Config, error) {
+	c, path := Default(), dirs.ConfigFile()
+	// Lstat, since a dangling link must not switch off the keys in its target.
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		misnamed := strings.TrimSuffix(path, ".yaml") + ".yml"
+		if _, err := os.Lstat(misnamed); err != nil {
+			return c, nil //nolint:nilerr // there is no file under either name
+		}
+		path = misnamed
+	}
+	if err := yamlfile.Read(path, c.fields().Decode); err != nil {
+		return Config{}, err
+	}
+	for i, key := range c.Keys {
+		if !filepath.IsAbs(key) && !strings.HasPrefix(key, "env://") {
+			c.Keys[i] = filepath.Join(filepath.Dir(path), key)
+		}
+	}
+	return c, nil
+}
+
+// Registry says how this host reaches stores.
+func (c Config) Registry(dirs home.Dirs, logf func(format string, args ...any)) registry.Options {
+	return registry.Options{LocalDir: dirs.Store(), Mirrors: c.Mirrors, Proxy: c.Proxy, Headers: c.Headers, Logf: logf}
+}
+
+func (c *Config) fields() yamlfile.Fields {
+	return yamlfile.Fields{
+		"keys":             yamlfile.Strings(&c.Keys),
+		"allow_emulated":   yamlfile.Bool(&c.AllowEmulated),
+		"allow_other_host": yamlfile.Bool(&c.AllowOtherHost),
+		"cache_size":       yamlfile.Size(&c.CacheSize),
+		"lazy_timeout": yamlfile.Duration(&c.LazyTimeout).Then(func() error {
+			if c.LazyTimeout <= 0 {
+				return errors.New("it must be more than zero, like 30s")
+			}
+			return nil
+		}),
+		"mirrors": yamlfile.List(&c.Mirrors, mirror),
+		"proxy":   yamlfile.Value(&c.Proxy, parseProxy),
+		"headers": headers(&c.Headers),
+	}
+}
+
+// mirror decodes a mapping, or a location alone.
+func mirror(m *registry.Mirror) yamlfile.Decoder {
+	return yamlfile.Decoder(func(n yamlfile.Node) error {
+		if !n.IsMap() {
+			return n.Decode(yamlfile.String(&m.Location))
+		}
+		return yamlfile.Fields{
+			"origin":   yamlfile.String(&m.Origin),
+			"location": yamlfile.String(&m.Location),
+			"headers":  headers(&m.Headers),
+		}.Decode(n)
+	}).Then(func() error { return m.Validate() })
+}
+
+func headers(dst *map[string]string) yamlfile.Decoder {
+	return yamlfile.StringMap(dst).Then(func() error {
+		for name, value := range *dst {
+			if !httpguts.ValidHeaderFieldName(name) || !httpguts.ValidHeaderFieldValue(value) {
+				return fmt.Errorf("%q is not a header's name, or its value is more than a line of text", name)
+			}
+		}
+		return nil
+	})
+}
+
+func parseProxy(s string) (string, error) {
+	if !strings.Contains(s, "://") {
+		s = "http://" + s
+	}
+	u, err := url.Parse(s)
+	if err != nil || u.Host == "" || !slices.Contains([]string{"http", "https", "socks5", "socks5h"}, u.Scheme) {
+		return "", errors.New("write it like http://HOST:PORT or socks5://HOST:PORT")
+	}
+	return s, nil
+}

@@ -1,0 +1,116 @@
+// Package httpapi holds the messages of the daemon's HTTP API, for its server and
+// its client. openapi.yaml, beside the server, describes them.
+package httpapi
+
+import (
+	"encoding/json"
+	"errors"
+	"time"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/units"
+)
+
+// Tunnel is the protocol to which a request for a guest's port upgrades.
+const Tunnel = "tcp"
+
+// Duration is written as text, such as "90s".
+type Duration time.Duration
+
+// MarshalText implements encoding.TextMarshaler.
+func (d Duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
+
+// UnmarshalJSON refuses a number, whose unit would be a guess.
+func (d *Duration) UnmarshalJSON(data []byte) error {
+	text := "0"
+	if json.Unmarshal(data, &text) != nil {
+		return errors.New(`a duration is text with a unit, like "90s"`)
+	}
+	parsed, err := units.ParseDuration(text)
+	*d = Duration(parsed)
+	return err
+}
+
+// Claim asks for a sandbox.
+type Claim struct {
+	Template string `json:"template"`
+	// WarmDigest takes only a waiting sandbox of this digest.
+	WarmDigest string `json:"warmDigest,omitempty"`
+	host.StartOptions
+	// These stand in for StartOptions' own, in forms that people can write.
+	TTL     Duration `json:"ttl,omitempty"`
+	Secrets []Secret `json:"secrets,omitempty"`
+}
+
+// Secret is a host.Secret whose value is text unless it says otherwise.
+type Secret struct {
+	host.Secret
+	Value  *string  `json:"value,omitempty"`
+	Base64 []byte   `json:"base64,omitzero"`
+	TTL    Duration `json:"ttl,omitempty"`
+}
+
+// NewClaim is the inverse of Options.
+func NewClaim(template string, opts host.StartOptions) Claim {
+	c := Claim{Template: template, StartOptions: opts, TTL: Duration(opts.TTL)}
+	for _, s := range opts.Secrets {
+		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
+	}
+	return c
+}
+
+// Options returns what the claim asks of its sandbox.
+func (c Claim) Options() (host.StartOptions, error) {
+	opts := c.StartOptions
+	opts.TTL, opts.Secrets = time.Duration(c.TTL), nil
+	for _, s := range c.Secrets {
+		s.Secret.Value, s.Secret.TTL = s.Base64, time.Duration(s.TTL)
+		if s.Value != nil {
+			if s.Base64 != nil {
+				return opts, errors.New("a secret has both value and base64: keep one")
+			}
+			s.Secret.Value = []byte(*s.Value)
+		}
+		opts.Secrets = append(opts.Secrets, s.Secret)
+	}
+	return opts, nil
+}
+
+// TTL sets a sandbox's time-to-live.
+type TTL struct {
+	TTL *Duration `json:"ttl"`
+}
+
+// Command is the first value of an exec's request. Inputs may follow it.
+type Command struct {
+	Argv      []string    `json:"argv"`
+	Env       []string    `json:"env,omitempty"`
+	User      string      `json:"user,omitempty"`
+	Workdir   string      `json:"workdir,omitempty"`
+	Stdin     bool        `json:"stdin,omitempty"`
+	Terminal  *WindowSize `json:"terminal,omitempty"`
+	MaxOutput int64       `json:"maxOutput,omitempty"`
+}
+
+// WindowSize is a terminal's size in characters.
+type WindowSize struct {
+	Rows int `json:"rows"`
+	Cols int `json:"cols"`
+}
+
+// Input is something that a client does to a running command.
+type Input struct {
+	Data   []byte      `json:"data,omitempty"`
+	EOF    bool        `json:"eof,omitempty"`
+	Signal uint8       `json:"signal,omitempty"`
+	Resize *WindowSize `json:"resize,omitempty"`
+}
+
+// Event is one line of an exec's response. The last has Exit or Error; one with
+// nothing in it only shows that the connection is alive.
+type Event struct {
+	Stdout []byte     `json:"stdout,omitempty"`
+	Stderr []byte     `json:"stderr,omitempty"`
+	Exit   *host.Exit `json:"exit,omitempty"`
+	Error  *Error     `json:"error,omitempty"`
+}
