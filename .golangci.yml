@@ -19,13 +19,130 @@ linters:
       require-specific: true
     depguard:
       rules:
-        leaves:
-          files: ["**/rootfs/**", "**/snapshotfmt/**", "**/vmm/**", "!$test"]
-          deny:
-            - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/registry, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/vm/machine, desc: imports run one way}
+        # Each group may import itself and the groups before it. docs/architecture.md draws them.
+        base:
+          files: ["**/internal/base/**", "!$test"]
+          list-mode: lax
+          deny: &project [{pkg: github.com/sbxkit/sbxkit/, desc: imports run one way}]
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+        libraries:
+          files: ["**/{snapshotfmt,rootfs,vmm,registry,templates}/**", "!**/vmmtest/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+        guest:
+          files: ["**/internal/guest/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+        vm:
+          files: ["**/internal/vm/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/vm
+        node:
+          files: ["**/internal/node/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/node
+        sandbox:
+          files: ["**/sandbox/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/vm
+            - github.com/sbxkit/sbxkit/internal/node
+            - github.com/sbxkit/sbxkit/internal/sandbox
+            - github.com/sbxkit/sbxkit/sandbox
+        builder:
+          files: ["**/builder/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/vm
+            - github.com/sbxkit/sbxkit/internal/node
+            - github.com/sbxkit/sbxkit/internal/sandbox
+            - github.com/sbxkit/sbxkit/sandbox
+            - github.com/sbxkit/sbxkit/builder
+        host:
+          files: ["**/host/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/vm
+            - github.com/sbxkit/sbxkit/internal/node
+            - github.com/sbxkit/sbxkit/internal/sandbox
+            - github.com/sbxkit/sbxkit/sandbox
+        programs:
+          files: ["**/internal/app/**", "**/cmd/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/sbxkit/sbxkit/internal/base
+            - github.com/sbxkit/sbxkit/snapshotfmt
+            - github.com/sbxkit/sbxkit/rootfs
+            - github.com/sbxkit/sbxkit/vmm
+            - github.com/sbxkit/sbxkit/registry
+            - github.com/sbxkit/sbxkit/templates
+            - github.com/sbxkit/sbxkit/internal/guest
+            - github.com/sbxkit/sbxkit/internal/vm
+            - github.com/sbxkit/sbxkit/internal/node
+            - github.com/sbxkit/sbxkit/internal/sandbox
+            - github.com/sbxkit/sbxkit/sandbox
+            - github.com/sbxkit/sbxkit/builder
+            - github.com/sbxkit/sbxkit/host
+            - github.com/sbxkit/sbxkit/internal/app
         rootfs:
           files: ["**/rootfs/**", "!$test"]
           deny:
@@ -36,21 +153,8 @@ linters:
           deny:
             - {pkg: net, desc: the format knows no network}
             - {pkg: github.com/sbxkit/sbxkit/vmm, desc: the format knows no VM}
-        middle:
-          files: ["**/registry/**", "**/internal/{machine,supervisor,cache,pool}/**", "!$test"]
-          deny:
-            - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
-        lower:
-          files: ["**/internal/{egress,guest,lazyfs}/**", "!$test"]
-          deny:
-            - {pkg: github.com/sbxkit/sbxkit/builder, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/host, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/vm/machine, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/sandbox/supervisor, desc: imports run one way}
-            - {pkg: github.com/sbxkit/sbxkit/internal/node/cache, desc: imports run one way}
-        host:
-          files: ["**/host/**", "**/cmd/sbxpull/**", "!$test"]
+        hosts:
+          files: ["**/cmd/sbxpull/**", "!$test"]
           deny:
             - {pkg: github.com/sbxkit/sbxkit/builder, desc: hosts do not build}
         agent:

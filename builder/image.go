@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
@@ -105,7 +106,7 @@ func (j *job) acquire(ctx context.Context, opts ImageOptions) (spec supervisor.S
 	bar := j.bar("downloading")
 	defer bar.Finish()
 	lease, err = cache.Open(j.dirs, config).Acquire(ctx, j.result.Ref, cache.Options{
-		Refresh: true, Keys: keys, Progress: bar.Update, Logf: j.log.Printf,
+		Refresh: true, Keys: keys, Progress: bar.Update, Log: logging.New(j.log.Printf),
 		Accept: func(p snapshotfmt.Platform) (err error) {
 			spec.Driver, err = platform.Match(j.dirs, p, overrides)
 			return err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/version"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
@@ -30,7 +31,7 @@ func (b *build) gatherInputs(ctx context.Context, _ *Stage) (err error) {
 	if err := b.openSource(ctx); err != nil {
 		return err
 	}
-	if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), b.log.Printf); err != nil {
+	if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), logging.New(b.log.Printf)); err != nil {
 		return err
 	}
 	if b.inputs, err = b.digestInputs(); err != nil {

@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
@@ -31,7 +33,8 @@ type dialer func(ctx context.Context, port int) (net.Conn, error)
 // try's reason too.
 func await(ctx context.Context, p probe) error {
 	var last error
-	for delay := firstProbeDelay; ; delay = min(2*delay, lastProbeDelay) {
+	delay := backoff.ExponentialBackOff{InitialInterval: firstProbeDelay, Multiplier: 2, MaxInterval: lastProbeDelay}
+	for {
 		err := p(ctx)
 		if err == nil || errors.Is(err, ErrInvalid) {
 			return err
@@ -40,7 +43,7 @@ func await(ctx context.Context, p probe) error {
 			last = err
 		}
 		select {
-		case <-time.After(delay):
+		case <-time.After(delay.NextBackOff()):
 			continue
 		case <-ctx.Done():
 		}

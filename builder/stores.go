@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -19,7 +21,7 @@ import (
 type stores struct {
 	dirs   home.Dirs
 	config config.Config
-	logf   func(format string, args ...any)
+	log    *slog.Logger
 }
 
 // openStores follows the host's configuration but for its mirrors: a builder
@@ -28,12 +30,12 @@ func openStores(homeDir string, logf func(format string, args ...any)) (s stores
 	if s.dirs, err = home.Find(homeDir); err == nil {
 		s.config, err = config.Load(s.dirs)
 	}
-	s.config.Mirrors, s.logf = nil, logf
+	s.config.Mirrors, s.log = nil, logging.New(logf)
 	return s, err
 }
 
 func (s stores) open(ctx context.Context, ref registry.Ref) (registry.Store, error) {
-	return registry.Open(ctx, ref, s.config.Registry(s.dirs, s.logf))
+	return registry.Open(ctx, ref, s.config.Registry(s.dirs, s.log))
 }
 
 // resolve returns the one or more templates that ref names, newest first.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
@@ -130,7 +131,7 @@ func (j *job) pull(ctx context.Context, ref registry.Ref, opts VerifyOptions, ac
 	empty.Cache, config.CacheSize = j.privateDirs().Cache, 0
 	bar := j.bar("downloading")
 	defer bar.Finish()
-	return cache.Open(empty, config).Acquire(ctx, ref.WithDigest(variant.Digest), cache.Options{Accept: accept, Progress: bar.Update, Logf: j.log.Printf})
+	return cache.Open(empty, config).Acquire(ctx, ref.WithDigest(variant.Digest), cache.Options{Accept: accept, Progress: bar.Update, Log: logging.New(j.log.Printf)})
 }
 
 func (j *job) readMetadata(ctx context.Context, store registry.Store, manifest []byte, limits Limits) error {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -66,21 +67,25 @@ func copyBundle(ctx context.Context, dir string, bundle *snapshotfmt.Bundle) err
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	temp := func(name string) string { return filepath.Join(dir, "."+name+".part") }
+	files := map[string]*atomicfile.File{}
 	names := append(snapshotfmt.FileNames(), exportedConfig)
 	for _, name := range names {
-		defer os.Remove(temp(name))
-		if name == exportedConfig {
-			err = os.WriteFile(temp(name), append(config, '\n'), 0o644)
-		} else {
-			err = sparse.Copy(temp(name), bundle.Path(name))
+		f, err := atomicfile.Create(dir)
+		if err != nil {
+			return err
 		}
-		if err := errors.Join(err, ctx.Err()); err != nil {
+		defer f.Close()
+		if files[name] = f; name == exportedConfig {
+			_, err = f.Write(append(config, '\n'))
+		} else {
+			err = sparse.Copy(f.Path(), bundle.Path(name))
+		}
+		if err := errors.Join(err, f.Chmod(0o644), ctx.Err()); err != nil {
 			return err
 		}
 	}
 	for _, name := range names {
-		if err := errors.Join(os.Chmod(temp(name), 0o644), os.Rename(temp(name), filepath.Join(dir, name))); err != nil {
+		if err := files[name].Replace(filepath.Join(dir, name)); err != nil {
 			return err
 		}
 	}

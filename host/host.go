@@ -3,9 +3,11 @@
 package host
 
 import (
+	"log/slog"
 	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
@@ -50,16 +52,13 @@ type Host struct {
 	cache     *cache.Cache
 	keys      sign.Keys
 	overrides platform.Overrides
-	logf      func(format string, args ...any) // never nil
+	log       *slog.Logger
 	progress  func(what string) Progress
 }
 
 // Open reads the host's configuration and keys.
 func Open(opts Options) (*Host, error) {
-	h := &Host{logf: opts.Logf, progress: opts.Progress}
-	if h.logf == nil {
-		h.logf = func(string, ...any) {}
-	}
+	h := &Host{log: logging.New(opts.Logf), progress: opts.Progress}
 	var err error
 	if h.dirs, err = home.Find(opts.Home); err != nil {
 		return nil, err

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/project"
@@ -22,7 +23,7 @@ import (
 )
 
 // ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.
-var ErrInvalidOption = errors.New("invalid option")
+var ErrInvalidOption = errkind.ErrInvalid
 
 // StartOptions say what a sandbox gets. With the zero value it sees nothing of
 // the host and has no network.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -72,10 +71,9 @@ func (h *Host) NewPool(ref string, opts PoolOptions) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	logf := func(format string, args ...any) { h.logf("%s: %s", ref, fmt.Sprintf(format, args...)) }
 	// Most processors are left to claims, and to the sandboxes in use.
 	workers := max(1, runtime.GOMAXPROCS(0)/4)
-	return &Pool{host: h, ref: ref, parsed: parsed, lazy: opts.Lazy, members: pool.New[*pooled](max(0, opts.Size), workers, logf)}, nil
+	return &Pool{host: h, ref: ref, parsed: parsed, lazy: opts.Lazy, members: pool.New[*pooled](max(0, opts.Size), workers, h.log.With("template", ref))}, nil
 }
 
 // Refresh asks the store what the tag names. If that has changed it pulls the new

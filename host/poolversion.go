@@ -61,7 +61,7 @@ func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
 	go func() {
 		defer close(m.ended)
 		if err := s.Wait(watch); err != nil && watch.Err() == nil {
-			v.pool.host.logf("%s: %v", v.pool.ref, err)
+			v.pool.host.log.Warn(v.pool.ref, "error", err)
 		}
 	}()
 	return m, nil

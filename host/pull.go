@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"fmt"
 	"sync"
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
@@ -62,7 +63,7 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 		opts.Progress = meter.part()
 	}
 	var driver vmm.Driver
-	opts.Keys, opts.Logf = h.keys, h.logf
+	opts.Keys, opts.Log = h.keys, h.log
 	// The platform that is accepted last is the lease's.
 	opts.Accept = func(p snapshotfmt.Platform) (err error) {
 		driver, err = platform.Match(h.dirs, p, h.overrides)
@@ -85,7 +86,7 @@ func (h *Host) acquireLatest(ctx context.Context, ref string, opts cache.Options
 	if offlineErr != nil {
 		return nil, false, err
 	}
-	h.logf("%v; using the cached template, which may be out of date", err)
+	h.log.Warn(fmt.Sprintf("%v; using the cached template, which may be out of date", err))
 	return lease, true, nil
 }
 

@@ -56,7 +56,7 @@ func (h *Host) Sync(ctx context.Context, wanted *Wanted) ([]SyncResult, error) {
 			digests = append(digests, digest.Digest(lease.Digest))
 		}
 	}
-	return results, errors.Join(append(errs, h.cache.Want(digests, h.logf))...)
+	return results, errors.Join(append(errs, h.cache.Want(digests, h.log))...)
 }
 
 // syncOne returns the lease of what to keep, which after a failure is the

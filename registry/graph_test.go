@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/dirstore"
@@ -26,7 +27,7 @@ func FuzzManifest(f *testing.F) {
 	f.Add(index.Data)
 	f.Add([]byte(`{"layers":[{"digest":"sha256:../../../etc/passwd"}]}`))
 	f.Add(fmt.Appendf(nil, `{"manifests":[{"digest":%q}]}`, template.Digest))
-	r := &repository{ref: Ref{scheme: schemeFile, path: "/empty"}, opts: Options{}.withDefaults(), backend: dirstore.New(f.TempDir())}
+	r := &repository{ref: Ref{scheme: schemeFile, path: "/empty"}, opts: Options{}.withDefaults(), log: logging.Discard, backend: dirstore.New(f.TempDir())}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		m, err := backend.NewManifest(data)
 		if err != nil {

@@ -63,7 +63,7 @@ func (r *repository) newLease(ctx context.Context, kind string, ttl time.Duratio
 	renewing.Go(func() {
 		for sleep(ctx, ttl/5) == nil {
 			if err := l.renew(ctx); err != nil && ctx.Err() == nil {
-				r.opts.Logf("%v", err)
+				r.log.Warn(err.Error())
 			}
 		}
 	})
@@ -124,7 +124,7 @@ func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
 			return err
 		}
 		if waits == 1 {
-			l.repo.opts.Logf("waiting for a prune of %s to finish", l.repo.ref.Repository())
+			l.repo.log.Info(fmt.Sprintf("waiting for a prune of %s to finish", l.repo.ref.Repository()))
 		}
 		if err := sleep(ctx, l.repo.delay(min(waits, 5))); err != nil {
 			return err
@@ -139,7 +139,7 @@ func (l *lease) release(ctx context.Context) {
 	defer cancel()
 	for id := range l.records {
 		if err := l.repo.deleteLease(ctx, id); err != nil && !errors.Is(err, ErrDenied) {
-			l.repo.opts.Logf("%v; it expires in %v", err, l.ttl)
+			l.repo.log.Warn(fmt.Sprintf("%v; it expires in %v", err, l.ttl))
 		}
 	}
 }

@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
 
@@ -66,7 +68,7 @@ const (
 type mirror struct {
 	ref      Ref
 	backend  backend.Backend
-	logf     func(format string, args ...any)
+	log      *slog.Logger
 	failedAt atomic.Pointer[time.Time]
 }
 
@@ -86,7 +88,7 @@ func openMirrors(ref Ref, opts Options) ([]*mirror, error) {
 		if err != nil {
 			return nil, fmt.Errorf("mirror %s: %w", m.Location, err)
 		}
-		mirrors = append(mirrors, &mirror{ref: mirrored, backend: b, logf: opts.Logf})
+		mirrors = append(mirrors, &mirror{ref: mirrored, backend: b, log: logging.New(opts.Logf)})
 	}
 	return mirrors, nil
 }
@@ -101,7 +103,7 @@ func (m *mirror) failed(ctx context.Context, err error) {
 		return
 	}
 	m.failedAt.Store(new(time.Now()))
-	m.logf("mirror %s: %v; passing over it for %v", m.ref.Repository(), err, mirrorRest)
+	m.log.Warn(fmt.Sprintf("mirror %s: %v; passing over it for %v", m.ref.Repository(), err, mirrorRest))
 }
 
 // askMirrors returns the first answer that a mirror gives, and that mirror.
@@ -135,7 +137,7 @@ func (r *repository) mirroredTag(ctx context.Context, tag string) (backend.Manif
 		return m, err
 	}
 	if m, mirror := r.askMirrors(ctx, tag); mirror != nil {
-		r.opts.Logf("%v; using the tag in mirror %s, which may be out of date", err, mirror.ref.Repository())
+		r.log.Warn(fmt.Sprintf("%v; using the tag in mirror %s, which may be out of date", err, mirror.ref.Repository()))
 		return m, nil
 	}
 	return r.originManifest(ctx, tag)

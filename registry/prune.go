@@ -84,7 +84,7 @@ func (r *repository) trimLocal(ctx context.Context) {
 		return
 	}
 	if _, err := Prune(ctx, r, PruneOptions{KeepLast: localBuilds}); err != nil {
-		r.opts.Logf("removing old builds of %s: %v", r.ref.Name(), err)
+		r.log.Warn("removing old builds of "+r.ref.Name(), "error", err)
 	}
 }
 

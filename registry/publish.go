@@ -94,7 +94,7 @@ func Copy(ctx context.Context, dst Store, tag string, src Store, tagOrDigest str
 		return nil, err
 	}
 	if len(attached) > 0 && opts.Signer == nil && src.Ref().Name() != dst.Ref().Name() {
-		dst.repository().opts.Logf("a signature for the name %s does not hold for %s: sign the copy", src.Ref().Name(), dst.Ref().Name())
+		dst.repository().log.Warn(fmt.Sprintf("a signature for the name %s does not hold for %s: sign the copy", src.Ref().Name(), dst.Ref().Name()))
 	}
 	opts.From = append([]Store{src}, opts.From...)
 	return newPush(dst, tag, opts).run(ctx, g, attached)

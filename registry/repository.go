@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 
 	"github.com/opencontainers/go-digest"
@@ -19,6 +20,7 @@ import (
 type repository struct {
 	ref     Ref
 	opts    Options
+	log     *slog.Logger
 	backend backend.Backend
 	mirrors []*mirror
 	lenders *lenders
@@ -135,7 +137,7 @@ func embedded(desc ocispec.Descriptor) ([]byte, bool) {
 func (r *repository) rereading(read func(from *repository) error) error {
 	err := read(r)
 	for i := 0; i < 2 && errors.Is(err, snapshotfmt.ErrCorrupt); i++ {
-		r.opts.Logf("%v; reading it again", err)
+		r.log.Warn(fmt.Sprintf("%v; reading it again", err))
 		err = read(r.origin())
 	}
 	return err

@@ -4,8 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
@@ -48,7 +49,7 @@ func (r *repository) backOff(ctx context.Context, step string, failures int, fau
 	if temporary, ok := errors.AsType[*backend.TemporaryError](fault); ok {
 		delay = max(delay, min(temporary.RetryAfter, maxRetryAfter))
 	}
-	r.opts.Logf("%s: %v; trying again in %v", step, fault, delay.Round(time.Millisecond))
+	r.log.Warn(fmt.Sprintf("%s: %v; trying again in %v", step, fault, delay.Round(time.Millisecond)))
 	if err := sleep(ctx, delay); err != nil {
 		return fmt.Errorf("%s: %w (last fault: %w)", step, err, fault)
 	}
@@ -56,9 +57,16 @@ func (r *repository) backOff(ctx context.Context, step string, failures int, fau
 }
 
 // delay is random, so that a fleet does not come back all at once.
-func (r *repository) delay(failures int) time.Duration {
-	limit := min(min(r.opts.RetryDelay, maxRetryDelay)<<min(failures-1, 16), maxRetryDelay)
-	return limit/2 + rand.N(limit/2+1)
+func (r *repository) delay(failures int) (d time.Duration) {
+	// Between half of the limit and all of it.
+	b := backoff.ExponentialBackOff{
+		InitialInterval: min(r.opts.RetryDelay, maxRetryDelay) * 3 / 4, RandomizationFactor: 1.0 / 3,
+		Multiplier: 2, MaxInterval: maxRetryDelay * 3 / 4,
+	}
+	for range failures {
+		d = b.NextBackOff()
+	}
+	return d
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

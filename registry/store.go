@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/dirstore"
 	"github.com/sbxkit/sbxkit/registry/internal/httpx"
@@ -100,9 +101,6 @@ func (o Options) withDefaults() Options {
 	if o.StallTimeout <= 0 {
 		o.StallTimeout = 20 * time.Second
 	}
-	if o.Logf == nil {
-		o.Logf = func(string, ...any) {}
-	}
 	return o
 }
 
@@ -127,7 +125,7 @@ func openRepository(ref Ref, opts Options) (*repository, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &repository{ref: ref, opts: opts, backend: origin, mirrors: mirrors, lenders: new(lenders)}, nil
+	return &repository{ref: ref, opts: opts, log: logging.New(opts.Logf), backend: origin, mirrors: mirrors, lenders: new(lenders)}, nil
 }
 
 func openBackend(ref Ref, opts Options) (backend.Backend, error) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
@@ -28,7 +29,7 @@ func storeOptions(cmd *cobra.Command) (registry.Options, error) {
 	if err != nil {
 		return registry.Options{}, err
 	}
-	return settings.Registry(dirs, cli.Logf(cmd)), nil
+	return settings.Registry(dirs, logging.New(cli.Logf(cmd))), nil
 }
 
 // openStore opens the repository of a reference from the command line.

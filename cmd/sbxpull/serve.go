@@ -9,6 +9,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/app/daemon"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
 func init() { root.AddCommand(newServeCommand()) }
@@ -36,7 +37,7 @@ run and start take their sandboxes from it. Claimed sandboxes outlive the daemon
 			if config.Host, err = host.Open(options); err != nil {
 				return err
 			}
-			config.Socket, config.Logf = dirs.DaemonSocket(), options.Logf
+			config.Socket, config.Log = dirs.DaemonSocket(), logging.New(options.Logf)
 			config.Wanted = func() (*host.Wanted, error) {
 				wanted, err := host.ReadWanted(file)
 				if err != nil {

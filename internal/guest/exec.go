@@ -7,6 +7,7 @@ import (
 	"io"
 	"syscall"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
@@ -60,7 +61,7 @@ func (e Exit) Shortage(memory, disk int64) error {
 }
 
 // ErrOutputLimit means that a program passed its MaxOutput and was killed.
-var ErrOutputLimit = errors.New("the command's output passed its limit")
+var ErrOutputLimit = errkind.ErrOutputLimit
 
 // Exec runs cmd to its end. A status other than zero is no error. If the program
 // was not found the error is fs.ErrNotExist.

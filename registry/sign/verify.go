@@ -2,18 +2,18 @@ package sign
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // ErrUntrusted means that no trusted key signed a template under its name.
-var ErrUntrusted = errors.New("untrusted template")
+var ErrUntrusted = errkind.ErrUntrusted
 
 const evidenceVersion = 1
 

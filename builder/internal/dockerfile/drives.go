@@ -9,7 +9,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
-	"github.com/sbxkit/sbxkit/builder/internal/workdir"
+	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
@@ -89,7 +89,7 @@ func (b *Build) lockVolume(ctx context.Context) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return workdir.Lock(ctx, path, func() { b.logf("waiting for another build to finish with the cache mounts") })
+	return flock.Wait(ctx, path, 0, func() { b.logf("waiting for another build to finish with the cache mounts") })
 }
 
 // releaseVolume keeps the drive for later builds, unless a secret got into it.

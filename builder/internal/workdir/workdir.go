@@ -3,12 +3,10 @@
 package workdir
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
-	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
@@ -27,7 +25,7 @@ func New(ctx context.Context, parent string) (*Dir, error) {
 		return nil, err
 	}
 	// Else another build could sweep ours away before we have locked it.
-	guard, err := Lock(ctx, parent, nil)
+	guard, err := flock.Wait(ctx, parent, 0, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +35,7 @@ func New(ctx context.Context, parent string) (*Dir, error) {
 	if err != nil {
 		return nil, err
 	}
-	lock, err := Lock(ctx, path, nil)
+	lock, err := flock.Wait(ctx, path, 0, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -61,38 +59,12 @@ func unmountBelow(dir string) {
 }
 
 func sweep(parent string) {
-	impatient, cancel := context.WithCancel(context.Background())
-	cancel()
 	entries, _ := os.ReadDir(parent)
 	for _, entry := range entries {
 		path := filepath.Join(parent, entry.Name())
-		if lock, err := Lock(impatient, path, nil); err == nil {
+		if lock, err := flock.Open(path, flock.TryExclusive); err == nil {
 			machine.KillStrays(path)
 			_ = (&Dir{path, lock}).Close() // the next sweep tries again
 		}
-	}
-}
-
-// Lock opens a file or directory and locks it until the result is closed. If
-// another holds it, Lock calls waiting, unless that is nil, and waits.
-func Lock(ctx context.Context, path string, waiting func()) (*os.File, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	for {
-		err := flock.Lock(file, flock.TryExclusive)
-		if err == nil {
-			return file, nil
-		}
-		if !errors.Is(err, flock.ErrHeld) || ctx.Err() != nil {
-			file.Close()
-			return nil, cmp.Or(context.Cause(ctx), err)
-		}
-		if waiting != nil {
-			waiting()
-			waiting = nil
-		}
-		time.Sleep(20 * time.Millisecond)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"sync"
@@ -35,7 +36,7 @@ type Config struct {
 	Socket string
 	// StatusAddress, if set, serves health, readiness and metrics over TCP.
 	StatusAddress string
-	Logf          func(format string, args ...any)
+	Log           *slog.Logger
 }
 
 type daemon struct {
@@ -65,7 +66,7 @@ func Run(ctx context.Context, config Config) error {
 			return fmt.Errorf("listening for status requests: %w", err)
 		}
 		servers[status] = newServer(d.statusRoutes())
-		d.Logf("status on http://%s", status.Addr())
+		d.Log.Info(fmt.Sprintf("status on http://%s", status.Addr()))
 	}
 	d.adopt()
 	defer d.pools.close()
@@ -80,7 +81,7 @@ func Run(ctx context.Context, config Config) error {
 		serving.Go(func() { drain(running, server) })
 	}
 	serving.Go(func() { d.pools.keepWanted(running) })
-	d.Logf("listening on %s", d.Socket)
+	d.Log.Info("listening on " + d.Socket)
 	notifySystemd("READY=1")
 	d.reloadLoop(running)
 	stop(nil)
@@ -108,9 +109,9 @@ func drain(ctx context.Context, server *http.Server) {
 func (d *daemon) adopt() {
 	counts, err := d.countSandboxes()
 	if err != nil {
-		d.Logf("listing sandboxes: %v", err)
+		d.Log.Warn("listing sandboxes", "error", err)
 	} else if n := counts[host.StateRunning]; n > 0 {
-		d.Logf("sandboxes adopted: %d", n)
+		d.Log.Info(fmt.Sprintf("sandboxes adopted: %d", n))
 	}
 }
 
@@ -134,10 +135,10 @@ func (d *daemon) reloadLoop(ctx context.Context) {
 		case <-tick.C:
 		}
 		if err := d.reload(); err != nil {
-			d.Logf("keeping the last good list of templates: %v", err)
+			d.Log.Warn("keeping the last good list of templates", "error", err)
 		}
 		if _, err := d.countSandboxes(); err != nil {
-			d.Logf("cleaning up: %v", err)
+			d.Log.Warn("cleaning up", "error", err)
 		}
 	}
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -32,7 +33,7 @@ func testConfig(t testing.TB, refs ...string) Config {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return Config{Host: h, Socket: filepath.Join(dir, "daemon.sock"), Logf: t.Logf, Wanted: func() (*host.Wanted, error) {
+	return Config{Host: h, Socket: filepath.Join(dir, "daemon.sock"), Log: logging.New(t.Logf), Wanted: func() (*host.Wanted, error) {
 		var wanted host.Wanted
 		for _, ref := range refs {
 			wanted.Templates = append(wanted.Templates, host.WantedTemplate{Ref: ref, Pool: 1})

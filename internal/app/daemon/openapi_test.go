@@ -12,6 +12,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 )
 
@@ -65,8 +66,10 @@ func TestOpenAPIHasTheRealMessages(t *testing.T) {
 		checkSchema(t, schemas, name, schemas[name], reflect.TypeOf(message))
 	}
 	var codes []string
-	for _, kind := range httpapi.Kinds {
-		codes = append(codes, kind.Code)
+	for _, kind := range errkind.Codes {
+		if kind.Name != "" {
+			codes = append(codes, kind.Name)
+		}
 	}
 	if diff := cmp.Diff(codes, schemas["Error"].Properties["code"].Enum); diff != "" {
 		t.Errorf("error codes, -served +described:\n%s", diff)

@@ -3,11 +3,14 @@ package daemon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
 
 	"github.com/opencontainers/go-digest"
 
@@ -69,7 +72,7 @@ func (s *poolSet) apply(wanted *host.Wanted) error {
 		delete(unwanted, key)
 	}
 	for key, f := range unwanted {
-		s.Logf("%s: no longer wanted", key)
+		s.Log.Info(key + ": no longer wanted")
 		f.stop()
 		delete(s.pools, key)
 		s.markChanged()
@@ -80,13 +83,14 @@ func (s *poolSet) apply(wanted *host.Wanted) error {
 // follow refreshes a pool until ctx ends, and then closes it.
 func (s *poolSet) follow(ctx context.Context, pool *host.Pool) {
 	defer pool.Close()
-	for retry := firstRetry; ; {
+	retry := backoff.ExponentialBackOff{InitialInterval: firstRetry, Multiplier: 2, MaxInterval: s.Interval}
+	for {
 		// Nodes that started together should not ask the store together.
 		pause := s.Interval - rand.N(s.Interval/10+1)
 		if s.refresh(ctx, pool) == nil {
-			retry = firstRetry
-		} else if retry < pause {
-			pause, retry = retry, 2*retry
+			retry.Reset()
+		} else {
+			pause = min(pause, retry.NextBackOff())
 		}
 		select {
 		case <-ctx.Done():
@@ -101,11 +105,11 @@ func (s *poolSet) refresh(ctx context.Context, pool *host.Pool) error {
 	err := pool.Refresh(ctx)
 	after := pool.Status()
 	if err != nil && ctx.Err() == nil && after.Error != before.Error {
-		s.Logf("%s: %v", after.Template, err)
+		s.Log.Warn(after.Template, "error", err)
 		s.markChanged()
 	}
 	if after.Digest != before.Digest || after.Lazy != before.Lazy {
-		s.Logf("%s: serving %s", after.Template, after.Digest)
+		s.Log.Info(fmt.Sprintf("%s: serving %s", after.Template, after.Digest))
 		s.markChanged()
 	}
 	return err
@@ -141,7 +145,7 @@ func (s *poolSet) keepWanted(ctx context.Context) {
 		}
 		if served, known := s.served(); known {
 			if _, err := s.Host.Sync(ctx, served); err != nil && ctx.Err() == nil {
-				s.Logf("marking templates as wanted: %v", err)
+				s.Log.Warn("marking templates as wanted", "error", err)
 			}
 		}
 	}

@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"bytes"
 	_ "embed"
 	"encoding/json"
 	"errors"
@@ -10,6 +9,7 @@ import (
 	"net/http"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 )
 
@@ -123,7 +123,7 @@ type messages struct {
 }
 
 func newMessages(body io.Reader) *messages {
-	m := &messages{limit: io.LimitedReader{R: &withoutBOM{Reader: body}}}
+	m := &messages{limit: io.LimitedReader{R: textfile.NewReader(body)}}
 	m.decoder = json.NewDecoder(&m.limit)
 	m.decoder.DisallowUnknownFields()
 	return m
@@ -160,18 +160,4 @@ func decode(r *http.Request, value any) error {
 		return invalidf("the request has more after its JSON value")
 	}
 	return nil
-}
-
-// withoutBOM takes a request that was posted from a file as some editors save it.
-type withoutBOM struct {
-	io.Reader
-	started bool
-}
-
-func (r *withoutBOM) Read(p []byte) (int, error) {
-	n, err := r.Reader.Read(p)
-	if !r.started {
-		r.started, n = true, copy(p, bytes.TrimPrefix(p[:n], []byte("\ufeff")))
-	}
-	return n, err
 }

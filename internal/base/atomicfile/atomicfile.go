@@ -1,8 +1,9 @@
-// Package atomicfile writes large files that appear whole or not at all, and that
-// leave nothing behind when the process is killed.
+// Package atomicfile writes files that appear whole or not at all. Those that
+// are flushed also leave nothing behind when the process is killed.
 package atomicfile
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -68,6 +69,28 @@ func WriteBytes(path string, data []byte) error {
 		return err
 	})
 }
+
+// WriteUnflushed replaces a small private file, making its directory if need be.
+// It never waits for the disk, so a power cut may leave the file damaged. The
+// name of what a kill leaves behind begins with a dot.
+func WriteUnflushed(path string, data []byte) error {
+	temp := tempName(filepath.Dir(path))
+	defer os.Remove(temp)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	if err := os.WriteFile(temp, data, 0o600); err != nil {
+		return err
+	}
+	// ext4 would flush a file that is renamed over another.
+	if unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		return nil
+	}
+	return os.Rename(temp, path)
+}
+
+// Path opens the file again, in this process.
+func (f *File) Path() string { return cmp.Or(f.temp, procPath(f.File)) }
 
 // Link flushes the file and names it path. If that exists, the error is fs.ErrExist.
 func (f *File) Link(path string) error {

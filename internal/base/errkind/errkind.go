@@ -1,10 +1,10 @@
 // Package errkind sorts errors into kinds without changing what they say.
 package errkind
 
-// Mark makes err match kind too, in errors.Is. A nil err stays nil.
+// Mark makes err match kind too, in errors.Is. Either may be nil.
 func Mark(err, kind error) error {
-	if err == nil {
-		return nil
+	if err == nil || kind == nil {
+		return err
 	}
 	return marked{err, kind}
 }

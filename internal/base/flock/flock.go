@@ -4,11 +4,16 @@
 package flock
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 // ErrHeld means that someone else has the lock.
@@ -26,9 +31,14 @@ const (
 
 // Open opens path for reading and locks it. The file returned is still the one
 // at path, even if the lock's last holder removed or replaced it.
-func Open(path string, mode Mode) (*os.File, error) {
+func Open(path string, mode Mode) (*os.File, error) { return open(path, 0, mode) }
+
+func open(path string, flag int, mode Mode) (*os.File, error) {
+	if flag&os.O_CREATE != 0 {
+		flag |= os.O_RDWR // NFS grants an exclusive lock only on a file that is open for writing
+	}
 	for {
-		f, err := os.Open(path)
+		f, err := os.OpenFile(path, flag, 0o666)
 		if err != nil {
 			return nil, err
 		}
@@ -38,6 +48,27 @@ func Open(path string, mode Mode) (*os.File, error) {
 		f.Close()
 		if err != nil {
 			return nil, err
+		}
+	}
+}
+
+// Wait is Open with an exclusive lock, for as long as ctx allows; its error is then
+// ErrHeld too. With os.O_CREATE as flag it makes a missing file. If it has to
+// wait it calls waiting once, unless that is nil.
+func Wait(ctx context.Context, path string, flag int, waiting func()) (*os.File, error) {
+	for {
+		f, err := open(path, flag, TryExclusive)
+		if !errors.Is(err, ErrHeld) {
+			return f, err
+		}
+		if waiting != nil {
+			waiting()
+			waiting = nil
+		}
+		select {
+		case <-ctx.Done():
+			return nil, errkind.Mark(fmt.Errorf("waiting for %s: %w", path, context.Cause(ctx)), ErrHeld)
+		case <-time.After(4 * time.Millisecond):
 		}
 	}
 }

@@ -3,9 +3,11 @@ package textfile
 
 import (
 	"bytes"
-	"encoding/binary"
+	"io"
 	"os"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Read returns the file's text, cleaned by Normalize.
@@ -19,24 +21,14 @@ func Read(path string) ([]byte, error) {
 
 // Normalize returns data as UTF-8 with no byte order mark and LF line ends.
 func Normalize(data []byte) []byte {
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		data = fromUTF16(data[2:], binary.LittleEndian)
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		data = fromUTF16(data[2:], binary.BigEndian)
-	default:
-		data = bytes.TrimPrefix(data, []byte("\ufeff"))
-	}
+	data, _ = io.ReadAll(NewReader(bytes.NewReader(data))) // what cannot be decoded is replaced
 	if !bytes.Contains(data, []byte("\n")) {
 		return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
 	}
 	return bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
 }
 
-func fromUTF16(data []byte, order binary.ByteOrder) []byte {
-	codes := make([]uint16, len(data)/2)
-	for i := range codes {
-		codes[i] = order.Uint16(data[2*i:])
-	}
-	return []byte(string(utf16.Decode(codes)))
+// NewReader decodes r as its byte order mark says. Without one it changes nothing.
+func NewReader(r io.Reader) io.Reader {
+	return transform.NewReader(r, unicode.BOMOverride(transform.Nop))
 }

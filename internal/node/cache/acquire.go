@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -14,8 +16,6 @@ import (
 
 // ErrNotCached is for Options.Offline.
 var ErrNotCached = errors.New("it is not in the cache")
-
-type logFunc = func(format string, args ...any)
 
 // Options say how to get a template. The zero value takes a cached tag as it
 // is, and downloads whatever else whole.
@@ -40,7 +40,7 @@ type Options struct {
 	NoRecord bool
 
 	Progress func(done, total int64)
-	Logf     func(format string, args ...any)
+	Log      *slog.Logger
 }
 
 // Lease is a template that may be restored.
@@ -77,8 +77,8 @@ func (l *Lease) Close() error {
 // Acquire returns the template that ref names, pulling it if need be. For one
 // that is cached it reads a few small files, and hashes none of the large ones.
 func (c *Cache) Acquire(ctx context.Context, ref registry.Ref, opts Options) (*Lease, error) {
-	if opts.Logf == nil {
-		opts.Logf = func(string, ...any) {}
+	if opts.Log == nil {
+		opts.Log = logging.Discard
 	}
 	if opts.Accept == nil {
 		opts.Accept = func(snapshotfmt.Platform) error { return nil }
@@ -159,7 +159,7 @@ func (a *acquisition) recall() (*entry, error) {
 
 func (a *acquisition) openStore(ctx context.Context) (err error) {
 	if a.store == nil {
-		a.store, err = registry.Open(ctx, a.ref, a.cache.config.Registry(a.cache.dirs, a.opts.Logf))
+		a.store, err = registry.Open(ctx, a.ref, a.cache.config.Registry(a.cache.dirs, a.opts.Log))
 	}
 	return err
 }
@@ -220,7 +220,7 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 	}
 	e.touch()
 	var err error
-	if lease.Cached, err = e.usable(ctx, a.opts.Logf); err == nil && !lease.Cached {
+	if lease.Cached, err = e.usable(ctx, a.opts.Log); err == nil && !lease.Cached {
 		err = a.fetch(ctx, e, lease)
 	}
 	if err == nil && a.opts.Durable {

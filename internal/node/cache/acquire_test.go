@@ -10,6 +10,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
@@ -125,7 +126,7 @@ func TestChangedFilesAreRefusedByDigestAndPulledAgain(t *testing.T) {
 	} {
 		n, log := newNode(t), ""
 		damage(n.get(ref, cache.Options{}, tpl).Bundle)
-		l := n.get(ref, cache.Options{Logf: func(format string, args ...any) { log += fmt.Sprintf(format, args...) }}, tpl)
+		l := n.get(ref, cache.Options{Log: logging.New(func(format string, args ...any) { log += fmt.Sprintf(format, args...) })}, tpl)
 		if l.Cached || !strings.Contains(log, "dropping the cached copy") {
 			t.Errorf("%s: %+v, with log %q", name, l, log)
 		}

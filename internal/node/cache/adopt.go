@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -50,7 +51,7 @@ func (c *Cache) adopt(ctx context.Context, ref registry.Ref, manifest []byte, bu
 			return err
 		}
 	}
-	e.afterPull(func(string, ...any) {})
+	e.afterPull(logging.Discard)
 	return nil
 }
 

@@ -4,17 +4,14 @@
 package cache
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 )
@@ -70,65 +67,19 @@ func (c *Cache) list(dir string) ([]string, error) {
 	return names, err
 }
 
-// writeFile replaces a small file atomically. It does not flush, since that can
-// wait for all that a pull has written: a reader takes a damaged file for none.
-func writeFile(path string, data []byte) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	f, err := os.CreateTemp(filepath.Dir(path), tempPrefix)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(data)
-	if err = errors.Join(err, f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
-	}
-	if err != nil {
-		os.Remove(f.Name())
-	}
-	return err
-}
-
-const tempPrefix = ".new-"
-
+// writeJSON does not flush, since that can wait for all that a pull has written:
+// a reader takes a damaged file for none.
 func writeJSON(path string, value any) error {
 	data, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	return writeFile(path, data)
+	return atomicfile.WriteUnflushed(path, data)
 }
 
 func readJSON(path string, value any) bool {
 	data, err := os.ReadFile(path)
 	return err == nil && json.Unmarshal(data, value) == nil
-}
-
-// lock waits for an exclusive lock on path, which lasts until the file is closed.
-func lock(ctx context.Context, path string, onWait func()) (*os.File, error) {
-	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	for {
-		err := flock.Lock(f, flock.TryExclusive)
-		if err == nil {
-			return f, nil
-		}
-		if errors.Is(err, flock.ErrHeld) {
-			err = ctx.Err()
-		}
-		if err != nil {
-			f.Close()
-			return nil, fmt.Errorf("locking %s: %w", path, err)
-		}
-		if onWait != nil {
-			onWait()
-			onWait = nil
-		}
-		time.Sleep(5 * time.Millisecond)
-	}
 }
 
 // bootID changes whenever writes that were not flushed may have been lost.

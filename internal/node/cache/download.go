@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"syscall"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/node/prefetch"
 	"github.com/sbxkit/sbxkit/internal/node/scratch"
@@ -180,7 +182,7 @@ func (d *download) close() {
 
 // pull makes the entry whole, and returns the bytes that it downloaded.
 func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (downloaded int64, err error) {
-	unlock, err := lock(ctx, e.path(fillLock), func() { opts.Logf("waiting for another pull of %s", e.manifest.Template.Name) })
+	unlock, err := flock.Wait(ctx, e.path(fillLock), os.O_CREATE, func() { opts.Log.Info("waiting for another pull of " + e.manifest.Template.Name) })
 	if err != nil {
 		return 0, err
 	}
@@ -201,21 +203,21 @@ func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (
 		if !errors.Is(err, errStartAgain) {
 			break
 		}
-		opts.Logf("%v", err)
+		opts.Log.Warn(err.Error())
 	}
 	if err != nil {
 		return downloaded, explainFullDisk(err)
 	}
-	e.afterPull(opts.Logf)
+	e.afterPull(opts.Log)
 	return downloaded, nil
 }
 
 // afterPull does what can wait until an entry is whole, and can fail harmlessly.
-func (e *entry) afterPull(logf logFunc) {
+func (e *entry) afterPull(log *slog.Logger) {
 	if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
-		logf("making a spare scratch disk: %v", err)
+		log.Warn("making a spare scratch disk", "error", err)
 	}
-	e.cache.trim(logf)
+	e.cache.trim(log)
 }
 
 func explainFullDisk(err error) error {
@@ -231,5 +233,5 @@ func (e *entry) writeHot(ctx context.Context, template *snapshotfmt.Template) er
 	if err != nil {
 		return err
 	}
-	return writeFile(e.path(hotFile), prefetch.Encode(hot))
+	return atomicfile.WriteUnflushed(e.path(hotFile), prefetch.Encode(hot))
 }

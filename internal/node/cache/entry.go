@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -84,7 +86,7 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 			return nil, err
 		}
 	}
-	if err := writeFile(e.path(manifestFile), raw); err != nil {
+	if err := atomicfile.WriteUnflushed(e.path(manifestFile), raw); err != nil {
 		e.close()
 		return nil, err
 	}
@@ -133,12 +135,12 @@ func (e *entry) whole() bool {
 
 // usable is whole, with a second chance for files that were complete once, and
 // have since been through a reboot, a copy or a change: their digests decide.
-// A file that fails is reported to logf, and the entry is emptied.
-func (e *entry) usable(ctx context.Context, logf logFunc) (bool, error) {
+// A file that fails is reported to log, and the entry is emptied.
+func (e *entry) usable(ctx context.Context, log *slog.Logger) (bool, error) {
 	if e.whole() {
 		return true, nil
 	}
-	unlock, err := lock(ctx, e.path(stateLock), nil)
+	unlock, err := flock.Wait(ctx, e.path(stateLock), os.O_CREATE, nil)
 	if err != nil {
 		return false, err
 	}
@@ -148,7 +150,7 @@ func (e *entry) usable(ctx context.Context, logf logFunc) (bool, error) {
 	}
 	err = e.bundle().Verify(ctx)
 	if errors.Is(err, snapshotfmt.ErrCorrupt) || errors.Is(err, os.ErrNotExist) {
-		logf("dropping the cached copy of %s: %v", e.manifest.Template.Name, err)
+		log.Warn("dropping the cached copy of "+e.manifest.Template.Name, "error", err)
 		return false, e.empty()
 	}
 	if err != nil {
@@ -221,7 +223,7 @@ func (e *entry) remove(names ...string) error {
 
 // locked runs change with the state lock.
 func (e *entry) locked(ctx context.Context, change func() error) error {
-	unlock, err := lock(ctx, e.path(stateLock), nil)
+	unlock, err := flock.Wait(ctx, e.path(stateLock), os.O_CREATE, nil)
 	if err != nil {
 		return err
 	}

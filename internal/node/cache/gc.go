@@ -3,6 +3,8 @@ package cache
 import (
 	"crypto/rand"
 	"errors"
+	"fmt"
+	"log/slog"
 	"os"
 	"slices"
 	"strings"
@@ -84,16 +86,16 @@ func (c *Cache) GC(opts GCOptions) (GCResult, error) {
 }
 
 // trim keeps the cache to its size, as far as it may.
-func (c *Cache) trim(logf logFunc) {
+func (c *Cache) trim(log *slog.Logger) {
 	result, err := c.GC(GCOptions{onlySize: true})
 	for _, info := range result.Removed {
-		logf("evicted %s (%.19s) to keep the cache under %s", info.Name, info.Digest, units.FormatSize(c.config.CacheSize))
+		log.Info(fmt.Sprintf("evicted %s (%.19s) to keep the cache under %s", info.Name, info.Digest, units.FormatSize(c.config.CacheSize)))
 	}
 	if err != nil {
-		logf("trimming the cache: %v", err)
+		log.Warn("trimming the cache", "error", err)
 	} else if c.config.CacheSize > 0 && result.Size > c.config.CacheSize {
-		logf("the cache holds %s, over its cache_size of %s, but all of it is in use or wanted",
-			units.FormatSize(result.Size), units.FormatSize(c.config.CacheSize))
+		log.Warn(fmt.Sprintf("the cache holds %s, over its cache_size of %s, but all of it is in use or wanted",
+			units.FormatSize(result.Size), units.FormatSize(c.config.CacheSize)))
 	}
 }
 

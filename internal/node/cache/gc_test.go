@@ -9,6 +9,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -45,7 +46,7 @@ func TestSizeCapEvictsTheLeastRecentlyUsedButNotRunningOrWanted(t *testing.T) {
 	for _, i := range []int{1, 2, 3, 2} {
 		n.get(refs[i], cache.Options{}, templates[i])
 	}
-	check(n.Want([]digest.Digest{templates[1].Digest}, t.Logf))
+	check(n.Want([]digest.Digest{templates[1].Digest}, logging.New(t.Logf)))
 	n.get(refs[4], cache.Options{}, templates[4])
 	n.requireKept(templates, "0124")
 

@@ -5,11 +5,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log"
 	"os"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
@@ -52,7 +55,7 @@ func (a *acquisition) serveLazily(ctx context.Context, e *entry, lease *Lease) e
 		lease.Watch, err = e.place().Connect(ctx, launch, !a.opts.NoFill)
 	}
 	if errors.Is(err, lazyfs.ErrUnavailable) {
-		a.opts.Logf("pulling all of %s, since lazy start needs FUSE: %v", a.ref, err)
+		a.opts.Log.Warn("pulling all of "+a.ref.String()+", since lazy start needs FUSE", "error", err)
 		return errNoLazy
 	}
 	if err != nil {
@@ -69,13 +72,13 @@ func serverMain() int {
 		err = serve(context.Background(), spec)
 	}
 	if err != nil {
-		serverLogf("%v", err)
+		serverLog.Warn(err.Error())
 		return 1
 	}
 	return 0
 }
 
-func serverLogf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+var serverLog = logging.New(log.New(os.Stderr, "", 0).Printf)
 
 func serve(ctx context.Context, spec serverSpec) error {
 	e, err := Open(spec.Dirs, spec.Config).openEntry(spec.Digest)
@@ -83,8 +86,8 @@ func serve(ctx context.Context, spec serverSpec) error {
 		return err
 	}
 	defer e.close()
-	return e.place().Serve(ctx, spec.Config.LazyTimeout, serverLogf, func(ctx context.Context) (lazyfs.Pages, error) {
-		opts := spec.Config.Registry(spec.Dirs, serverLogf)
+	return e.place().Serve(ctx, spec.Config.LazyTimeout, serverLog, func(ctx context.Context) (lazyfs.Pages, error) {
+		opts := spec.Config.Registry(spec.Dirs, serverLog)
 		opts.StallTimeout = spec.Config.LazyTimeout / 4 // so that one dead connection stops no sandbox
 		store, err := registry.Open(ctx, spec.Ref, opts)
 		if err != nil {
@@ -108,7 +111,7 @@ func (p lazyPages) Fetch(ctx context.Context, name string, offset, length int64)
 }
 
 func (p lazyPages) Fill(ctx context.Context) error {
-	unlock, err := lock(ctx, p.entry.path(fillLock), nil)
+	unlock, err := flock.Wait(ctx, p.entry.path(fillLock), os.O_CREATE, nil)
 	if err != nil {
 		return err
 	}
@@ -118,6 +121,6 @@ func (p lazyPages) Fill(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	p.entry.afterPull(serverLogf)
+	p.entry.afterPull(serverLog)
 	return p.entry.makeDurable(ctx)
 }

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"log/slog"
 	"net/url"
 	"os"
 	"strings"
@@ -62,7 +63,7 @@ func (c *Cache) refs() (map[digest.Digest][]string, error) {
 	refs := make(map[digest.Digest][]string)
 	for _, name := range names {
 		var record refRecord
-		if !strings.HasPrefix(name, tempPrefix) && readJSON(c.path(refsDir, name), &record) {
+		if !strings.HasPrefix(name, ".") && readJSON(c.path(refsDir, name), &record) {
 			refs[record.Digest] = append(refs[record.Digest], record.Ref)
 		}
 	}
@@ -70,11 +71,11 @@ func (c *Cache) refs() (map[digest.Digest][]string, error) {
 }
 
 // Want replaces the list of templates that are never evicted.
-func (c *Cache) Want(digests []digest.Digest, logf func(format string, args ...any)) error {
+func (c *Cache) Want(digests []digest.Digest, log *slog.Logger) error {
 	if err := writeJSON(c.path(wantedFile), digests); err != nil {
 		return err
 	}
-	c.trim(logf)
+	c.trim(log)
 	return nil
 }
 

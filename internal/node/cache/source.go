@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -66,7 +67,7 @@ func (s *source) index(ctx context.Context, d digest.Digest, size int64) ([]byte
 	if err != nil || digest.FromBytes(data) != d {
 		return data, err // the caller finds the mismatch, and names it
 	}
-	return data, writeFile(path, data)
+	return data, atomicfile.WriteUnflushed(path, data)
 }
 
 // retryFromOrigin runs read again, without mirrors, if it meets wrong bytes: a mirror or

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 	"github.com/sbxkit/sbxkit/registry"
@@ -62,8 +64,8 @@ func Load(dirs home.Dirs) (Config, error) {
 }
 
 // Registry says how this host reaches stores.
-func (c Config) Registry(dirs home.Dirs, logf func(format string, args ...any)) registry.Options {
-	return registry.Options{LocalDir: dirs.Store(), Mirrors: c.Mirrors, Proxy: c.Proxy, Headers: c.Headers, Logf: logf}
+func (c Config) Registry(dirs home.Dirs, log *slog.Logger) registry.Options {
+	return registry.Options{LocalDir: dirs.Store(), Mirrors: c.Mirrors, Proxy: c.Proxy, Headers: c.Headers, Logf: logging.Logf(log)}
 }
 
 func (c *Config) fields() yamlfile.Fields {

@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
-	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -26,22 +26,8 @@ const (
 	askNoFill = 'N'
 
 	statusReady  = 'R'
-	statusFailed = '0' // plus the place of the error's kind in errorKinds; text follows
+	statusFailed = '0' // plus the error's errkind.Byte; text follows
 )
-
-// errorKinds are the errors that keep their identity between processes.
-func errorKinds() []error {
-	return []error{nil, ErrUnavailable, snapshotfmt.ErrCorrupt, snapshotfmt.ErrLimit,
-		registry.ErrNotFound, registry.ErrDenied, registry.ErrTemporary, syscall.ENOSPC}
-}
-
-type serverError struct {
-	text string
-	kind error
-}
-
-func (e *serverError) Error() string { return e.text }
-func (e *serverError) Unwrap() error { return e.kind }
 
 // A server's files, and the descriptors that it inherits.
 const (
@@ -118,11 +104,7 @@ func (p Place) greet(ctx context.Context, fill bool) (*os.File, error) {
 		return conn.File()
 	}
 	text, _ := io.ReadAll(conn)
-	failure := &serverError{text: strings.TrimSpace(string(text))}
-	if kinds, i := errorKinds(), int(message[0]-statusFailed); i < len(kinds) {
-		failure.kind = kinds[i]
-	}
-	return nil, failure
+	return nil, errkind.Mark(errors.New(strings.TrimSpace(string(text))), errkind.FromByte(message[0]-statusFailed))
 }
 
 // claim takes the server's lock, or returns nil if a server has it.

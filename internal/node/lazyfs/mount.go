@@ -20,11 +20,12 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // ErrUnavailable means that this user cannot mount FUSE on this machine.
-var ErrUnavailable = errors.New("FUSE is not available")
+var ErrUnavailable = errkind.ErrNoFUSE
 
 // beforeRead is called before each read is answered. An error fails the read.
 type beforeRead func(name string, offset, length int64) error

@@ -5,15 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"os"
 	"os/signal"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -44,7 +47,7 @@ const (
 
 type server struct {
 	timeout time.Duration
-	logf    func(format string, args ...any)
+	log     *slog.Logger
 	pages   Pages
 
 	// ctx ends with the reason why serving failed.
@@ -63,7 +66,7 @@ type server struct {
 // Serve is the body of a process that Connect launched. It returns when it has
 // no clients and no fill to finish, or after it has told them of a failure: a
 // page that did not come within timeout is one.
-func (p Place) Serve(ctx context.Context, timeout time.Duration, logf func(string, ...any), open func(context.Context) (Pages, error)) error {
+func (p Place) Serve(ctx context.Context, timeout time.Duration, log *slog.Logger, open func(context.Context) (Pages, error)) error {
 	syscall.CloseOnExec(lockFD)
 	inherited := os.NewFile(listenerFD, socketFile)
 	listener, err := net.FileListener(inherited)
@@ -76,7 +79,7 @@ func (p Place) Serve(ctx context.Context, timeout time.Duration, logf func(strin
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
-	s := &server{timeout: timeout, logf: logf, ready: make(chan struct{}), hot: make(chan struct{}), unused: make(chan struct{})}
+	s := &server{timeout: timeout, log: log, ready: make(chan struct{}), hot: make(chan struct{}), unused: make(chan struct{})}
 	s.ctx, s.fail = context.WithCancelCause(ctx)
 	go s.accept(listener)
 	time.AfterFunc(firstClientWait, func() { s.update(func() bool { return true }) })
@@ -109,7 +112,7 @@ func (s *server) start(dir string, open func(context.Context) (Pages, error)) (*
 	go func() {
 		defer close(s.hot)
 		if err := pages.FetchHot(s.ctx); err != nil {
-			s.logf("reading the hot set: %v", err)
+			s.log.Warn("reading the hot set", "error", err)
 		}
 	}()
 	bundle := pages.Bundle()
@@ -162,7 +165,7 @@ func (s *server) fetch(name string, offset, length int64) error {
 }
 
 func (s *server) tooSlow(what string) error {
-	return &serverError{fmt.Sprintf("the store did not deliver %s within %v (lazy_timeout)", what, s.timeout), registry.ErrTemporary}
+	return errkind.Mark(fmt.Errorf("the store did not deliver %s within %v (lazy_timeout)", what, s.timeout), registry.ErrTemporary)
 }
 
 func (s *server) awaitStop() {
@@ -225,8 +228,7 @@ func (s *server) attend(conn net.Conn) {
 	case <-s.ctx.Done():
 	}
 	if err := context.Cause(s.ctx); err != nil {
-		kind := slices.IndexFunc(errorKinds(), func(kind error) bool { return errors.Is(err, kind) })
-		fmt.Fprintf(conn, "%c%v", statusFailed+max(kind, 0), err)
+		fmt.Fprintf(conn, "%c%v", statusFailed+errkind.Byte(err), err)
 		return
 	}
 	if ask[0] == askFill {
@@ -250,7 +252,8 @@ func (s *server) attend(conn net.Conn) {
 func (s *server) runFill() {
 	defer s.update(func() bool { s.filling = false; return true })
 	<-s.hot
-	for wait := fillDelay; s.pause(wait); wait = min(max(fillRetryWait, 2*wait), time.Minute) {
+	retry := backoff.ExponentialBackOff{InitialInterval: fillRetryWait, Multiplier: 2, MaxInterval: time.Minute}
+	for wait := fillDelay; s.pause(wait); wait = retry.NextBackOff() {
 		err := s.pages.Fill(s.ctx)
 		if errors.Is(err, ErrUnsound) {
 			s.fail(err)
@@ -258,7 +261,7 @@ func (s *server) runFill() {
 		if err == nil {
 			return
 		}
-		s.logf("filling: %v", err)
+		s.log.Warn("filling", "error", err)
 		if !s.hasClients() {
 			return
 		}

@@ -6,6 +6,7 @@ package volume
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,6 +18,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
@@ -33,7 +35,7 @@ const (
 
 // Errors that callers can tell apart.
 var (
-	ErrInUse    = errors.New("in use")
+	ErrInUse    = errkind.ErrVolumeInUse
 	ErrNotFound = errors.New("no such state volume")
 )
 
@@ -82,15 +84,13 @@ func Open(dir, name string, size int64) (*Volume, error) {
 }
 
 func take(path string) (*os.File, error) {
-	for deadline := time.Now().Add(lockGrace); ; time.Sleep(10 * time.Millisecond) {
-		lock, err := flock.Open(path, flock.TryExclusive)
-		if !errors.Is(err, flock.ErrHeld) {
-			return lock, err
-		}
-		if time.Now().After(deadline) {
-			return nil, fmt.Errorf("%w by a sandbox: stop that one first (see `sbxpull ps`)", ErrInUse)
-		}
+	ctx, cancel := context.WithTimeout(context.Background(), lockGrace)
+	defer cancel()
+	lock, err := flock.Wait(ctx, path, 0, nil)
+	if errors.Is(err, flock.ErrHeld) {
+		return nil, fmt.Errorf("%w by a sandbox: stop that one first (see `sbxpull ps`)", ErrInUse)
 	}
+	return lock, err
 }
 
 func create(dir, name string, size int64) error {

@@ -6,16 +6,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 var (
 	// ErrClosed means that the pool has been closed.
 	ErrClosed = errors.New("the pool is closed")
 	// ErrEmpty means that no member waits, and none could be made for the claim.
-	ErrEmpty = errors.New("no such sandbox is warm")
+	ErrEmpty = errkind.ErrNotWarm
 	// ErrDead means that a member had ended before it was claimed.
 	ErrDead = errors.New("it ended while it waited")
 )
@@ -53,7 +58,7 @@ type Stats struct {
 
 // Pool is safe for concurrent use.
 type Pool[M Member] struct {
-	logf    func(format string, args ...any)
+	log     *slog.Logger
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
@@ -65,7 +70,8 @@ type Pool[M Member] struct {
 	warming int
 	claims  int       // in progress
 	calmAt  time.Time // when the last claim's caller has had its head start
-	retry   backoff
+	retry   backoff.ExponentialBackOff
+	retryAt time.Time
 	stats   Stats
 }
 
@@ -83,9 +89,9 @@ type waiting[M Member] struct {
 
 // New returns an empty pool, which fills once Roll has given it a version. Up
 // to workers members are made at once.
-func New[M Member](size, workers int, logf func(format string, args ...any)) *Pool[M] {
+func New[M Member](size, workers int, log *slog.Logger) *Pool[M] {
 	ctx, cancel := context.WithCancel(context.Background())
-	p := &Pool[M]{logf: logf, cancel: cancel, changed: make(chan struct{}), stats: Stats{Size: size}}
+	p := &Pool[M]{log: log, cancel: cancel, changed: make(chan struct{}), stats: Stats{Size: size}}
 	for range workers {
 		p.running.Go(func() { p.refill(ctx) })
 	}
@@ -110,7 +116,7 @@ func (p *Pool[M]) Roll(ctx context.Context, v Version[M]) error {
 	p.update(func() {
 		if err = ErrClosed; !p.closed {
 			p.current, old, err = old, p.current, nil
-			p.stats.Version, p.stats.Err, p.retry = v.ID(), nil, backoff{}
+			p.stats.Version, p.stats.Err, p.retryAt = v.ID(), nil, time.Time{}
 		}
 		p.admit(first, v.ID())
 	})

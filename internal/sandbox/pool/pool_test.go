@@ -8,6 +8,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
 const warmTime = 80 * time.Millisecond
@@ -55,7 +57,7 @@ func (v *version) Warm(context.Context) (*member, error) {
 // withPool runs test, on a fake clock, with a full pool of version "old".
 func withPool(t *testing.T, size int, test func(t *testing.T, p *Pool[*member], old *version)) {
 	synctest.Test(t, func(t *testing.T) {
-		p, old := New[*member](size, 1, t.Logf), &version{t: t, id: "old"}
+		p, old := New[*member](size, 1, logging.New(t.Logf)), &version{t: t, id: "old"}
 		if err := errors.Join(p.Roll(t.Context(), old), p.Wait(t.Context())); err != nil {
 			t.Fatal(err)
 		}

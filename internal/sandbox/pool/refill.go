@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
 )
 
 const (
@@ -15,18 +17,12 @@ const (
 	maxRetryDelay = time.Minute
 )
 
-// backoff spaces attempts out while members fail, or die young.
-type backoff struct {
-	delay time.Duration
-	until time.Time
-}
-
-func (b *backoff) fail() {
-	if time.Since(b.until) > maxRetryDelay {
-		b.delay = 0
+// postpone spaces attempts out while members fail, or die young. It needs p.mu.
+func (p *Pool[M]) postpone() {
+	if time.Since(p.retryAt) > maxRetryDelay {
+		p.retry = backoff.ExponentialBackOff{InitialInterval: minRetryDelay, Multiplier: 2, MaxInterval: maxRetryDelay}
 	}
-	b.delay = min(max(2*b.delay, minRetryDelay), maxRetryDelay)
-	b.until = time.Now().Add(b.delay)
+	p.retryAt = time.Now().Add(p.retry.NextBackOff())
 }
 
 func (p *Pool[M]) refill(ctx context.Context) {
@@ -53,7 +49,7 @@ func (p *Pool[M]) nextRefill() (from *generation[M], pause <-chan time.Time, cha
 	if p.current == nil || p.fresh()+p.warming >= p.stats.Size {
 		return nil, nil, p.changed
 	}
-	wait := time.Until(p.retry.until)
+	wait := time.Until(p.retryAt)
 	if low := p.stats.Size > 1 && 2*len(p.idle) < p.stats.Size; !low {
 		if p.claims > 0 {
 			return nil, nil, p.changed
@@ -72,7 +68,7 @@ func (p *Pool[M]) warmOne(ctx context.Context, from *generation[M]) {
 	defer p.drop(from)
 	member, err := from.Warm(ctx)
 	if err != nil && ctx.Err() == nil {
-		p.logf("warming a sandbox: %v", err)
+		p.log.Warn("warming a sandbox", "error", err)
 	}
 	p.update(func() {
 		p.warming--
@@ -80,7 +76,7 @@ func (p *Pool[M]) warmOne(ctx context.Context, from *generation[M]) {
 			p.admit(member, from.ID())
 		} else {
 			p.stats.Failures++
-			p.retry.fail()
+			p.postpone()
 		}
 	})
 }
@@ -106,10 +102,10 @@ func (p *Pool[M]) admit(member M, version string) {
 
 func (p *Pool[M]) bury(w *waiting[M]) {
 	if i := slices.Index(p.idle, w); i >= 0 {
-		p.logf("a warm sandbox ended while it waited, and will be replaced")
+		p.log.Info("a warm sandbox ended while it waited, and will be replaced")
 		p.running.Go(p.remove(i).Discard)
 		p.stats.Failures++
-		p.retry.fail()
+		p.postpone()
 	}
 }
 

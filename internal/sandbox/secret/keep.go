@@ -2,7 +2,11 @@ package secret
 
 import (
 	"context"
+	"fmt"
+	"log/slog"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
 const maxRetryDelay = 30 * time.Second
@@ -16,12 +20,12 @@ type Sink interface {
 // Keep looks after a secret whose first value has just been put in sink, until
 // ctx ends. It renews the value half-way through each TTL, removes one that has
 // expired, and goes on trying to get another. It returns at once without a TTL.
-func Keep(ctx context.Context, spec Spec, sink Sink, logf func(format string, args ...any)) {
+func Keep(ctx context.Context, spec Spec, sink Sink, log *slog.Logger) {
 	if spec.TTL > 0 {
-		if logf == nil {
-			logf = func(string, ...any) {}
+		if log == nil {
+			log = logging.Discard
 		}
-		k := keeper{spec: spec, sink: sink, logf: logf, retry: min(spec.TTL/10, maxRetryDelay)}
+		k := keeper{spec: spec, sink: sink, log: log, retry: min(spec.TTL/10, maxRetryDelay)}
 		k.run(ctx, spec.Fetch)
 	}
 }
@@ -29,7 +33,7 @@ func Keep(ctx context.Context, spec Spec, sink Sink, logf func(format string, ar
 type keeper struct {
 	spec  Spec
 	sink  Sink
-	logf  func(format string, args ...any)
+	log   *slog.Logger
 	retry time.Duration
 }
 
@@ -68,10 +72,10 @@ func (k keeper) run(ctx context.Context, fetch func(context.Context) ([]byte, er
 		case <-expire:
 			expire = nil
 			if err := k.sink.Remove(ctx, k.spec.ID); err != nil {
-				k.logf("removing expired secret %s: %v", k.spec.ID, err)
+				k.log.Warn("removing expired secret "+k.spec.ID, "error", err)
 				expire = time.After(k.retry)
 			} else {
-				k.logf("secret %s expired and was removed", k.spec.ID)
+				k.log.Info("secret " + k.spec.ID + " expired and was removed")
 			}
 		}
 	}
@@ -82,15 +86,15 @@ func (k keeper) put(ctx context.Context, result fetched, left time.Duration) boo
 	case ctx.Err() != nil:
 		return false
 	case result.err != nil:
-		k.logf("renewing %v", result.err)
+		k.log.Warn(fmt.Sprintf("renewing %v", result.err))
 		return false
 	case left <= 0:
-		k.logf("renewing secret %s: its command took longer than its ttl", k.spec.ID)
+		k.log.Info("renewing secret " + k.spec.ID + ": its command took longer than its ttl")
 		return false
 	}
 	err := k.sink.Put(ctx, k.spec.ID, result.value)
 	if err != nil {
-		k.logf("renewing secret %s: %v", k.spec.ID, err)
+		k.log.Warn("renewing secret "+k.spec.ID, "error", err)
 	}
 	return err == nil
 }

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
 type timeline struct {
@@ -46,7 +48,7 @@ func TestKeep(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), 35*time.Second)
 				defer cancel()
 				sink := &timeline{start: time.Now()}
-				keeper{c.spec, sink, t.Logf, 2 * time.Second}.run(ctx, func(context.Context) ([]byte, error) {
+				keeper{c.spec, sink, logging.New(t.Logf), 2 * time.Second}.run(ctx, func(context.Context) ([]byte, error) {
 					if time.Sleep(c.delay); time.Since(sink.start) < c.failUntil {
 						return nil, errors.New("the vault is down")
 					}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
@@ -33,7 +34,7 @@ const (
 const keptFailures = 100
 
 // ErrNotFound means that no sandbox has the id.
-var ErrNotFound = errors.New("no such sandbox")
+var ErrNotFound = errkind.ErrNoSandbox
 
 // record is a sandbox's Info, and what cleaning up after it takes.
 type record struct {

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/guest"
@@ -24,7 +25,7 @@ import (
 const stopTimeout = flushTimeout + 30*time.Second
 
 // ErrStopped means that a sandbox has ended.
-var ErrStopped = errors.New("has stopped")
+var ErrStopped = errkind.ErrStopped
 
 // Sandbox is a client of one supervisor. It is safe for concurrent use.
 type Sandbox struct {

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/project"
 	"github.com/sbxkit/sbxkit/internal/node/volume"
@@ -123,7 +124,7 @@ func (s *supervisor) furnish(request *wire.Prepare, secrets []secret.Spec) {
 	}
 	close(s.furnished)
 	for _, spec := range secrets {
-		go secret.Keep(s.ctx, spec, secretSink{s}, s.logf)
+		go secret.Keep(s.ctx, spec, secretSink{s}, logging.New(s.logf))
 	}
 }
 

@@ -49,7 +49,7 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 		_ = os.WriteFile(memo, text, 0o644) // it only saves time
 		return k, nil
 	case missing == nil && ctx.Err() == nil:
-		l.logf("keeping the cached kernel %s: %v", previous.Release, err)
+		l.log.Warn("keeping the cached kernel "+previous.Release, "error", err)
 		return previous, nil
 	}
 	return nil, fmt.Errorf("getting the distribution's kernel: %w (or give one with --kernel or SBX_KERNEL)", err)
@@ -94,7 +94,7 @@ func kernelDependencies(ctx context.Context, name string) (names []string) {
 }
 
 func (l *loader) download(ctx context.Context, packages []string, tmp string) (packed, error) {
-	l.logf("downloading and unpacking %s (once)", strings.Join(packages, ", "))
+	l.log.Info(fmt.Sprintf("downloading and unpacking %s (once)", strings.Join(packages, ", ")))
 	if _, err := apt(ctx, tmp, "apt-get", append([]string{"download", "-qq"}, packages...)...); err != nil {
 		return packed{}, fmt.Errorf("%w; apt-get update may help", err)
 	}

@@ -8,16 +8,17 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
 // A cache entry is a directory with these in it.
@@ -44,27 +45,27 @@ type Kernel struct {
 type loader struct {
 	dir     string
 	modules []string
-	logf    func(format string, args ...any)
+	log     *slog.Logger
 }
 
 // Load returns the kernel in source, unpacking it into cacheDir the first
 // time. A source is a vmlinux, a vmlinuz with its modules nearby, a directory
 // that holds both, a .deb or an OCI image. An empty one stands for $SBX_KERNEL,
 // else for the distribution's package.
-func Load(ctx context.Context, source, cacheDir string, logf func(format string, args ...any)) (*Kernel, error) {
-	return LoadWith(ctx, cmp.Or(source, os.Getenv("SBX_KERNEL")), cacheDir, nil, logf)
+func Load(ctx context.Context, source, cacheDir string, log *slog.Logger) (*Kernel, error) {
+	return LoadWith(ctx, cmp.Or(source, os.Getenv("SBX_KERNEL")), cacheDir, nil, log)
 }
 
 // LoadWith is Load with more modules than a guest needs. It ignores $SBX_KERNEL.
-func LoadWith(ctx context.Context, source, cacheDir string, extra []string, logf func(format string, args ...any)) (*Kernel, error) {
+func LoadWith(ctx context.Context, source, cacheDir string, extra []string, log *slog.Logger) (*Kernel, error) {
 	dir, err := filepath.Abs(cacheDir)
 	if err != nil {
 		return nil, err
 	}
-	if logf == nil {
-		logf = func(string, ...any) {}
+	if log == nil {
+		log = logging.Discard
 	}
-	l := &loader{dir, slices.Concat(guestModules(), extra), logf}
+	l := &loader{dir, slices.Concat(guestModules(), extra), log}
 	if source == "" {
 		return l.fromDistribution(ctx)
 	}
@@ -120,16 +121,7 @@ func (l *loader) lock(ctx context.Context) (*os.File, error) {
 	if err := os.MkdirAll(l.dir, 0o755); err != nil {
 		return nil, err
 	}
-	for {
-		if lock, err := flock.Open(l.dir, flock.TryExclusive); !errors.Is(err, flock.ErrHeld) {
-			return lock, err
-		}
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case <-time.After(50 * time.Millisecond):
-		}
-	}
+	return flock.Wait(ctx, l.dir, 0, nil)
 }
 
 func readEntry(dir string) (*Kernel, error) {
@@ -167,7 +159,7 @@ func (l *loader) unpack(p packed, dir string) error {
 	}
 	var modules []module
 	if tree := findModules(p, k.Release); tree == "" {
-		l.logf("kernel %s came with no modules, so it must have %s built in", k.Release, strings.Join(essentialModules(), ", "))
+		l.log.Info(fmt.Sprintf("kernel %s came with no modules, so it must have %s built in", k.Release, strings.Join(essentialModules(), ", ")))
 	} else if modules, err = readModules(tree, l.modules); err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -59,7 +60,7 @@ func TestSources(t *testing.T) {
 			digests[k.Digest] = true
 			for _, source := range []string{source, k.Path} {
 				t.Setenv("SBX_KERNEL", source)
-				again, err := Load(t.Context(), "", cache, t.Errorf) // it logs only when it unpacks
+				again, err := Load(t.Context(), "", cache, logging.New(t.Errorf)) // it logs only when it unpacks
 				if err != nil || again.Path != k.Path {
 					t.Errorf("from %s again: %+v, %v", source, again, err)
 				}
@@ -82,9 +83,9 @@ func TestAChangedFileIsUnpackedAgainButOnce(t *testing.T) {
 	var group sync.WaitGroup
 	for range 4 {
 		group.Go(func() {
-			k, err := Load(t.Context(), source, cache, func(format string, _ ...any) {
+			k, err := Load(t.Context(), source, cache, logging.New(func(format string, _ ...any) {
 				unpacked.Add(int32(strings.Count(format, "unpacking")))
-			})
+			}))
 			if err != nil || k.Digest == first.Digest {
 				t.Errorf("loaded %+v, %v", k, err)
 			}
@@ -161,7 +162,7 @@ esac`,
 	}
 
 	t.Setenv("PATH", "")
-	_, err = Load(t.Context(), "", cache, t.Errorf)
+	_, err = Load(t.Context(), "", cache, logging.New(t.Errorf))
 	must(t, err)
 	stale := `{"lists": "older", "packages": ["linux-image-1", "linux-modules-1"]}`
 	must(t, os.WriteFile(filepath.Join(cache, "distribution.json"), []byte(stale), 0o644))

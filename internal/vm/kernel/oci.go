@@ -18,7 +18,7 @@ func (l *loader) fromImage(ctx context.Context, name string) (*Kernel, error) {
 		return nil, err
 	}
 	return l.cached(ctx, img.Digest, func(tmp string) (packed, error) {
-		l.logf("unpacking the kernel in %s", name)
+		l.log.Info("unpacking the kernel in " + name)
 		tree, err := rootfs.Load(ctx, filepath.Dir(tmp), rootfs.Layers(img.Layers))
 		if err != nil {
 			return packed{}, err

@@ -39,7 +39,7 @@ func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error)
 		}
 	}
 	return l.cached(ctx, found.identity(), func(tmp string) (packed, error) {
-		l.logf("unpacking the kernel in %s", source)
+		l.log.Info("unpacking the kernel in " + source)
 		if !hasPrefix(found.image, debMagic) {
 			return found, nil
 		}

@@ -2,11 +2,11 @@ package platform
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/release"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -16,7 +16,7 @@ import (
 )
 
 // ErrIncompatible means that a host cannot restore a template.
-var ErrIncompatible = errors.New("incompatible host")
+var ErrIncompatible = errkind.ErrIncompatible
 
 // Overrides lift the refusals that are a matter of caution.
 type Overrides struct {

@@ -12,14 +12,16 @@ import (
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 // Package registry exports and documents these errors.
 var (
-	ErrNotFound  = errors.New("not found")
-	ErrTemporary = errors.New("temporary fault")
+	ErrNotFound  = errkind.ErrNotFound
+	ErrTemporary = errkind.ErrTemporary
 	ErrConflict  = errors.New("conflict")
-	ErrDenied    = errors.New("access denied")
+	ErrDenied    = errkind.ErrDenied
 )
 
 // Opener yields a blob's content from its start, each time it is called.

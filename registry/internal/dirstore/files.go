@@ -2,17 +2,15 @@ package dirstore
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 )
 
@@ -40,34 +38,30 @@ func (s *Store) writeLocked(path string, r io.Reader) (*os.File, error) {
 	// Hiding the file's ReadFrom makes the copy use our larger buffer.
 	_, err = io.CopyBuffer(struct{ io.Writer }{f}, r, make([]byte, 256<<10))
 	if err == nil {
-		err = f.Sync()
-	}
-	if err == nil {
-		err = os.Rename(f.Name(), path)
+		err = f.Replace(path)
 	}
 	if err != nil {
-		os.Remove(f.Name())
 		f.Close()
 		return nil, err
 	}
-	return f, nil
+	return f.File, nil
 }
 
 // createTemp returns a new file, locked to show that its writer lives.
-func (s *Store) createTemp() (*os.File, error) {
+func (s *Store) createTemp() (*atomicfile.File, error) {
 	if err := os.MkdirAll(s.tempDir(), 0o777); err != nil {
 		return nil, err
 	}
 	for {
-		f, err := os.OpenFile(filepath.Join(s.tempDir(), rand.Text()), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
+		f, err := atomicfile.Create(s.tempDir())
 		if err != nil {
 			return nil, err
 		}
-		if err := flock.Lock(f, flock.Exclusive); err != nil {
+		if err := flock.Lock(f.File, flock.Exclusive); err != nil {
 			f.Close()
 			return nil, err
 		}
-		// Until it was locked, the file looked abandoned.
+		// Until it was locked, a file with a name looked abandoned.
 		if _, err := os.Stat(f.Name()); !errors.Is(err, fs.ErrNotExist) {
 			return f, nil
 		}
@@ -102,25 +96,14 @@ func (s *Store) locked(ctx context.Context, change func() error) error {
 	if err := os.MkdirAll(s.dir, 0o777); err != nil {
 		return classifyWrite(err)
 	}
-	// NFS grants an exclusive lock only on a file that is open for writing.
-	f, err := os.OpenFile(filepath.Join(s.dir, "lock"), os.O_RDWR|os.O_CREATE, 0o666)
-	if err != nil {
+	lock, err := flock.Wait(ctx, filepath.Join(s.dir, "lock"), os.O_CREATE, nil)
+	if errors.Is(err, flock.ErrHeld) {
+		return err
+	} else if err != nil {
 		return classifyWrite(err)
 	}
-	defer f.Close()
-	for {
-		switch err := flock.Lock(f, flock.TryExclusive); {
-		case err == nil:
-			return change()
-		case !errors.Is(err, flock.ErrHeld):
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("waiting for %s: %w", f.Name(), context.Cause(ctx))
-		case <-time.After(2 * time.Millisecond):
-		}
-	}
+	defer lock.Close()
+	return change()
 }
 
 // classifyWrite keeps the path in an error about a missing parent directory.

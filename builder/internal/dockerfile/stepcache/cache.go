@@ -21,6 +21,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/builder/internal/workdir"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 )
 
 // Kind is a class of files. Each has its own limit, so that large files which
@@ -145,11 +146,7 @@ func (c *Cache) WriteNote(key string, note any) error {
 	if err != nil {
 		return err
 	}
-	made := c.TempPath()
-	if err := os.WriteFile(made, data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(made, c.path(notes, key))
+	return atomicfile.WriteUnflushed(c.path(notes, key), data)
 }
 
 func touch(path string) {

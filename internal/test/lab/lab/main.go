@@ -16,6 +16,7 @@ import (
 	"syscall"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/lab"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
@@ -62,7 +63,7 @@ func run(ctx context.Context, tools tools, argv []string) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	k, err := kernel.LoadWith(ctx, os.Getenv("SBX_LAB_KERNEL"), kernels, []string{"virtiofs", "kvm_amd"}, logf)
+	k, err := kernel.LoadWith(ctx, os.Getenv("SBX_LAB_KERNEL"), kernels, []string{"virtiofs", "kvm_amd"}, logging.New(logf))
 	if err != nil {
 		return 0, err
 	}
@@ -83,7 +84,7 @@ func newJob(ctx context.Context, argv []string, kernels string) (lab.Job, error)
 		return lab.Job{}, err
 	}
 	// Unpacking a kernel in the lab would take minutes.
-	guest, err := kernel.Load(ctx, "", kernels, logf)
+	guest, err := kernel.Load(ctx, "", kernels, logging.New(logf))
 	if err != nil {
 		return lab.Job{}, err
 	}
