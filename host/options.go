@@ -19,7 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
-	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 // ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.
@@ -192,7 +192,7 @@ func (o StartOptions) validate() error {
 		}
 		seen[s.ID] = true
 	}
-	return errors.Join(checkEnv(o.Env), egress.Policy{Allow: o.Allow}.Validate())
+	return errors.Join(checkEnv(o.Env), policy.Policy{Allow: o.Allow}.Validate())
 }
 
 // checkPaths finds early what would otherwise cost a restore, or a warm sandbox.
@@ -244,7 +244,7 @@ func (o StartOptions) forCache() cache.Options { return cache.Options{Lazy: o.La
 func (o StartOptions) forSupervisor() supervisor.Options {
 	return supervisor.Options{
 		Env: o.Env, User: o.User, Workdir: o.Workdir, TTL: o.TTL,
-		Network: egress.Policy{Allow: o.Allow}, AuditLog: o.AuditLog,
+		Network: policy.Policy{Allow: o.Allow}, AuditLog: o.AuditLog,
 		Project: o.Project, ProjectWritable: o.ProjectWritable, AllowHome: o.AllowHome,
 		State: o.State, StateSize: o.StateSize,
 		Ports:   convert(o.Ports, func(p Port) supervisor.Port { return supervisor.Port(p) }),

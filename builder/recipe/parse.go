@@ -13,7 +13,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
-	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 // parser fills in a Recipe.
@@ -221,7 +221,7 @@ func (p *parser) network(n yamlfile.Node) error {
 
 func parseAllowed(entry string) (string, error) {
 	entry = strings.TrimSpace(entry)
-	return entry, egress.Policy{Allow: []string{entry}}.Validate()
+	return entry, policy.Policy{Allow: []string{entry}}.Validate()
 }
 
 func (p *parser) parseCPUTemplate(s string) (string, error) {

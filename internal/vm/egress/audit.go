@@ -5,6 +5,8 @@ import (
 	"io"
 	"sync"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 // auditBudget is how much of the log records every decision. As much again
@@ -46,9 +48,9 @@ type auditLog struct {
 }
 
 // admit records v, and reports whether the guest may go ahead.
-func (l *auditLog) admit(s subject, v verdict) bool {
+func (l *auditLog) admit(s subject, v policy.Verdict) bool {
 	if l.out == nil {
-		return v.allowed
+		return v.Allowed
 	}
 	s.Name = s.Name[:min(len(s.Name), 255)]
 	l.mu.Lock()
@@ -57,12 +59,12 @@ func (l *auditLog) admit(s subject, v verdict) bool {
 		l.seen = map[subject]bool{}
 		l.write(record{Decision: "note", Reason: "the log is full: from here on, only newly allowed destinations are recorded"})
 	}
-	if l.seen != nil && (!v.allowed || l.seen[s] || l.written >= 2*l.budget) {
+	if l.seen != nil && (!v.Allowed || l.seen[s] || l.written >= 2*l.budget) {
 		l.omitted++
-		return v.allowed && l.seen[s]
+		return v.Allowed && l.seen[s]
 	}
-	r := record{Decision: "deny", subject: s, Reason: v.reason}
-	if v.allowed {
+	r := record{Decision: "deny", subject: s, Reason: v.Reason}
+	if v.Allowed {
 		r.Decision = "allow"
 	}
 	if !l.write(r) {
@@ -71,7 +73,7 @@ func (l *auditLog) admit(s subject, v verdict) bool {
 	if l.seen != nil {
 		l.seen[s] = true
 	}
-	return v.allowed
+	return v.Allowed
 }
 
 // finish says how many decisions were left out.

@@ -3,6 +3,8 @@ package egress
 import (
 	"io"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 func TestAFloodNeitherFillsTheDiskNorHidesADestination(t *testing.T) {
@@ -10,17 +12,17 @@ func TestAFloodNeitherFillsTheDiskNorHidesADestination(t *testing.T) {
 	w := &world{}
 	log := &auditLog{out: w, budget: budget}
 	for range 1000 {
-		log.admit(subject{Protocol: "udp"}, deny("noise"))
+		log.admit(subject{Protocol: "udp"}, policy.Deny("noise"))
 	}
 	admitted := map[uint16]bool{}
 	for port := range uint16(1000) {
 		for range 2 {
-			if log.admit(subject{Protocol: "tcp", Port: port}, verdict{allowed: true}) {
+			if log.admit(subject{Protocol: "tcp", Port: port}, policy.Verdict{Allowed: true}) {
 				admitted[port] = true
 			}
 		}
 	}
-	if !admitted[0] || admitted[999] || !log.admit(subject{Protocol: "tcp"}, verdict{allowed: true}) {
+	if !admitted[0] || admitted[999] || !log.admit(subject{Protocol: "tcp"}, policy.Verdict{Allowed: true}) {
 		t.Error("a full log must keep recorded destinations open, and only those")
 	}
 	log.finish()

@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"net/url"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 const (
@@ -31,21 +33,21 @@ type permit struct {
 
 // authorize decides on a connection to addr, which stands for routes.
 func (g *gateway) authorize(routes []route, addr netip.Addr, port uint16) (permit, error) {
-	if port == anyPort {
-		return permit{}, g.enforce(subject{Protocol: "tcp", Address: addr.String()}, deny("0 is not a port"))
+	if port == policy.AnyPort {
+		return permit{}, g.enforce(subject{Protocol: "tcp", Address: addr.String()}, policy.Deny("0 is not a port"))
 	}
 	p := permit{port: port}
-	var outcome verdict
+	var outcome policy.Verdict
 	for i, r := range routes {
 		narrowed, v := g.narrow(r, port)
-		if i == 0 || v.allowed && !outcome.allowed {
+		if i == 0 || v.Allowed && !outcome.Allowed {
 			p.route, outcome = narrowed, v
 		}
-		if v.allowed && r.name != "" {
+		if v.Allowed && r.name != "" {
 			p.names = append(p.names, r.name)
 		}
 	}
-	p.byName, p.about = outcome.byName, subject{Protocol: "tcp", Name: p.name, Port: port}
+	p.byName, p.about = outcome.ByName, subject{Protocol: "tcp", Name: p.name, Port: port}
 	if addr.IsValid() {
 		p.about.Address = addr.String()
 	} else if len(routes[0].targets) > 0 {
@@ -55,24 +57,24 @@ func (g *gateway) authorize(routes []route, addr netip.Addr, port uint16) (permi
 }
 
 // narrow keeps the targets of r that are open on port.
-func (g *gateway) narrow(r route, port uint16) (narrowed route, outcome verdict) {
+func (g *gateway) narrow(r route, port uint16) (narrowed route, outcome policy.Verdict) {
 	narrowed.name = r.name
 	if len(r.targets) == 0 {
-		return narrowed, g.rules.decide(destination{name: r.name, port: port})
+		return narrowed, g.rules.Decide(policy.Destination{Name: r.name, Port: port})
 	}
-	var refusal verdict
+	var refusal policy.Verdict
 	for _, addr := range r.targets {
-		v := g.rules.decide(destination{r.name, addr, port})
-		if !v.allowed {
+		v := g.rules.Decide(policy.Destination{Name: r.name, Addr: addr, Port: port})
+		if !v.Allowed {
 			refusal = v
 			continue
 		}
 		narrowed.targets = append(narrowed.targets, addr)
-		if !outcome.byName {
+		if !outcome.ByName {
 			outcome = v
 		}
 	}
-	if !outcome.allowed || len(narrowed.targets) < len(r.targets) && g.proxied(r) {
+	if !outcome.Allowed || len(narrowed.targets) < len(r.targets) && g.proxied(r) {
 		return narrowed, refusal
 	}
 	return narrowed, outcome

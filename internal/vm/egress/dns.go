@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 const (
@@ -88,9 +90,9 @@ func (g *gateway) answer(ctx context.Context, query []byte) (replies [][]byte) {
 
 // addressesFor gives an allowed name no records but IPv4 addresses.
 func (g *gateway) addressesFor(ctx context.Context, q dnsmessage.Question) ([]netip.Addr, error) {
-	name, ok := canonicalName(q.Name.String())
+	name, ok := policy.CanonicalName(q.Name.String())
 	if ok && (q.Type != dnsmessage.TypeA || q.Class != dnsmessage.ClassINET) {
-		return nil, g.enforce(subject{Protocol: "dns", Name: name}, g.rules.decide(destination{name: name}))
+		return nil, g.enforce(subject{Protocol: "dns", Name: name}, g.rules.Decide(policy.Destination{Name: name}))
 	}
 	r, err := g.lookup(ctx, q.Name.String())
 	if err != nil {

@@ -17,7 +17,15 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/net/http/httpproxy"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
+
+// Policy says what a guest may reach.
+type Policy = policy.Policy
+
+// HostName is how a guest names the host's loopback.
+const HostName = policy.HostName
 
 // ErrDenied means that the Policy refused a destination.
 var ErrDenied = errors.New("refused by the network policy")
@@ -52,7 +60,7 @@ type Config struct {
 // gateway applies a Config to the look-ups and connections of one guest.
 type gateway struct {
 	Config
-	rules *ruleSet
+	rules *policy.Rules
 	audit *auditLog
 	names nameTable
 
@@ -63,11 +71,10 @@ type gateway struct {
 }
 
 func newGateway(config Config) (*gateway, error) {
-	rules, err := config.Policy.compile()
+	rules, err := config.Policy.Compile()
 	if err != nil {
 		return nil, err
 	}
-	rules.own = ownAddresses()
 	if config.Dialer == nil {
 		config.Dialer = &net.Dialer{}
 	}

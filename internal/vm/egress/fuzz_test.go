@@ -18,24 +18,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
-func FuzzAllowlistEntry(f *testing.F) {
-	for _, seed := range []string{"*.example.com:443", "10.0.0.0/8", "[fd00::/8]:80", "0.0.0.0/0", "bücher.example", "*"} {
-		f.Add(seed)
-	}
-	f.Fuzz(func(t *testing.T, entry string) {
-		set, err := allow(entry).compile()
-		if err != nil {
-			return
-		}
-		if r := set.rules[0]; (r.name != "") == r.prefix.IsValid() {
-			t.Fatalf("%q is neither a name nor a range: %+v", entry, r)
-		}
-		if set.decide(at("example.com", "169.254.169.254", 80)).allowed {
-			t.Fatalf("%q opens a metadata address", entry)
-		}
-	})
-}
-
 func FuzzDNSQuery(f *testing.F) {
 	f.Add(question("api.example.com", dnsmessage.TypeA))
 	f.Add(question("other.example.com", dnsmessage.TypeAAAA))

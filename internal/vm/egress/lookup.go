@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 const (
@@ -22,12 +24,12 @@ const (
 // lookup resolves a name for the guest, and keeps the addresses that it may reach.
 // A name that is not allowed never reaches the resolver, so DNS carries nothing out.
 func (g *gateway) lookup(ctx context.Context, text string) (route, error) {
-	name, ok := canonicalName(text)
+	name, ok := policy.CanonicalName(text)
 	if !ok {
-		return route{}, g.enforce(subject{Protocol: "dns", Name: text}, deny("not a host name"))
+		return route{}, g.enforce(subject{Protocol: "dns", Name: text}, policy.Deny("not a host name"))
 	}
 	about := subject{Protocol: "dns", Name: name}
-	if err := g.enforce(about, g.rules.decide(destination{name: name})); err != nil {
+	if err := g.enforce(about, g.rules.Decide(policy.Destination{Name: name})); err != nil {
 		return route{}, fmt.Errorf("%s: %w", name, err)
 	}
 	if name == HostName {
@@ -40,7 +42,7 @@ func (g *gateway) lookup(ctx context.Context, text string) (route, error) {
 	r := route{name: name}
 	var refusal error
 	for _, addr := range addrs {
-		if v := g.rules.decide(destination{name: name, addr: addr}); v.allowed {
+		if v := g.rules.Decide(policy.Destination{Name: name, Addr: addr}); v.Allowed {
 			r.targets = append(r.targets, addr)
 		} else {
 			about.Address = addr.String()
@@ -96,20 +98,20 @@ func limitAnswers(addrs []netip.Addr) (kept []netip.Addr) {
 }
 
 // enforce records v, and returns an error unless the guest may go ahead.
-func (g *gateway) enforce(s subject, v verdict) error {
+func (g *gateway) enforce(s subject, v policy.Verdict) error {
 	switch {
 	case g.audit.admit(s, v):
 		return nil
-	case v.allowed:
+	case v.Allowed:
 		return fmt.Errorf("%w: the audit log cannot record it", ErrDenied)
 	}
-	return fmt.Errorf("%w: %s", ErrDenied, v.reason)
+	return fmt.Errorf("%w: %s", ErrDenied, v.Reason)
 }
 
 // routesTo says what the guest means by an address.
 func (g *gateway) routesTo(ctx context.Context, addr netip.Addr) []route {
 	routes := g.names.routesTo(addr)
-	if len(routes) == 0 && classify(addr).class != forbidden {
+	if len(routes) == 0 && !policy.Forbidden(addr) {
 		g.recall.Do(func() { g.lookUpListedNames(ctx) })
 		routes = g.names.routesTo(addr)
 	}
@@ -126,12 +128,12 @@ func (g *gateway) lookUpListedNames(ctx context.Context) {
 	defer cancel()
 	var group errgroup.Group
 	group.SetLimit(maxLookups)
-	for _, listed := range g.rules.rules {
-		if listed.name == "" || listed.name == HostName || listed.name[0] == '*' || ctx.Err() != nil {
+	for _, listed := range g.rules.Names() {
+		if ctx.Err() != nil {
 			continue
 		}
 		group.Go(func() error {
-			r, err := g.lookup(ctx, listed.name)
+			r, err := g.lookup(ctx, listed)
 			if err == nil {
 				g.names.publish(r, g.proxied(r))
 			}

@@ -8,6 +8,8 @@ import (
 	"math"
 	"net"
 	"slices"
+
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 // maxRequestLine is as far as sniff looks.
@@ -109,16 +111,16 @@ func (in *inspector) forward() error {
 }
 
 func (in *inspector) allows(text string) bool {
-	name, ok := canonicalName(text)
+	name, ok := policy.CanonicalName(text)
 	return ok && slices.Contains(in.permit.names, name)
 }
 
 // note records traffic for an allowed name other than the one already recorded.
 func (in *inspector) note(protocol, text string) error {
 	about := in.permit.about
-	if name, _ := canonicalName(text); name != about.Name {
+	if name, _ := policy.CanonicalName(text); name != about.Name {
 		about.Protocol, about.Name = protocol, name
-		return in.enforce(about, verdict{allowed: true, reason: "another allowed name of this address"})
+		return in.enforce(about, policy.Verdict{Allowed: true, Reason: "another allowed name of this address"})
 	}
 	return nil
 }
@@ -126,5 +128,5 @@ func (in *inspector) note(protocol, text string) error {
 func (in *inspector) refuse(protocol, name, reason string) error {
 	about := in.permit.about
 	about.Protocol, about.Name = protocol, name
-	return in.enforce(about, deny(reason))
+	return in.enforce(about, policy.Deny(reason))
 }

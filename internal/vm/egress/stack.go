@@ -18,6 +18,7 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
 const (
@@ -36,7 +37,7 @@ const (
 func (g *gateway) serve(ctx context.Context, frames io.Reader, out io.WriteCloser) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	l := newLink(func(s subject) { g.audit.admit(s, deny("only TCP, and DNS to the gateway, leave a sandbox")) })
+	l := newLink(func(s subject) { g.audit.admit(s, policy.Deny("only TCP, and DNS to the gateway, leave a sandbox")) })
 	s, err := newStack(l)
 	if err != nil {
 		return err
@@ -108,7 +109,7 @@ func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, ope
 	addr := netip.AddrFrom4(id.LocalAddress.As4())
 	if !open.add() {
 		if ctx.Err() == nil {
-			g.audit.admit(subject{Protocol: "tcp", Address: addr.String(), Port: id.LocalPort}, deny("too many connections"))
+			g.audit.admit(subject{Protocol: "tcp", Address: addr.String(), Port: id.LocalPort}, policy.Deny("too many connections"))
 		}
 		request.Complete(true)
 		return

@@ -1,4 +1,4 @@
-package egress
+package policy
 
 import (
 	"errors"
@@ -19,7 +19,7 @@ type rule struct {
 }
 
 func (r rule) matchesPort(port uint16) bool {
-	return r.port == 0 || port == anyPort || r.port == port
+	return r.port == 0 || port == AnyPort || r.port == port
 }
 
 func (r rule) matchesName(name string) bool {
@@ -107,7 +107,7 @@ func parsePattern(host string) (string, error) {
 	if ascii, err := idna.Lookup.ToASCII(rest); err == nil {
 		rest = ascii
 	}
-	name, ok := canonicalName(rest)
+	name, ok := CanonicalName(rest)
 	switch {
 	case !ok:
 		return "", errors.New("write HOST, *.SUFFIX, an address or a range such as 10.1.0.0/16, each with an optional :PORT")

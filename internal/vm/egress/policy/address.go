@@ -1,4 +1,4 @@
-package egress
+package policy
 
 import (
 	"net"
@@ -75,6 +75,9 @@ func classify(addr netip.Addr) addressRange {
 	return addressRange{class: public}
 }
 
+// Forbidden reports whether no policy can open addr.
+func Forbidden(addr netip.Addr) bool { return classify(addr).class == forbidden }
+
 // forbiddenName reports names of metadata services, which a proxy might
 // resolve where this host cannot.
 func forbiddenName(name string) bool {
@@ -87,10 +90,10 @@ func isLocalhost(name string) bool {
 	return name == "localhost" || strings.HasSuffix(name, ".localhost")
 }
 
-// canonicalName returns name in lower case with no final dot, if it is a host
+// CanonicalName returns name in lower case with no final dot, if it is a host
 // name. It refuses whatever a resolver or a proxy might read as an address,
 // such as 2852039166 or 0xa9.0xfe.0xa9.0xfe.
-func canonicalName(name string) (string, bool) {
+func CanonicalName(name string) (string, bool) {
 	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 	name = strings.TrimSuffix(name, ".")
 	if len(name) > 253 || strings.Trim(name, allowed) != "" {

@@ -1,31 +1,32 @@
-package egress
+package policy
 
 import (
-	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
 )
 
-func compiled(t testing.TB, p Policy) *ruleSet {
+func allow(entries ...string) Policy { return Policy{Allow: entries} }
+
+func compiled(t testing.TB, p Policy) *Rules {
 	t.Helper()
-	set, err := p.compile()
+	set, err := p.Compile()
 	if err != nil {
 		t.Fatal(err)
 	}
 	return set
 }
 
-func at(name, addr string, port uint16) destination {
+func at(name, addr string, port uint16) Destination {
 	parsed, _ := netip.ParseAddr(addr)
-	return destination{name, parsed, port}
+	return Destination{name, parsed, port}
 }
 
 func TestDecide(t *testing.T) {
 	const own = "198.51.100.7"
 	for _, c := range []struct {
 		entry string
-		to    destination
+		to    Destination
 		want  bool
 	}{
 		{" Example.COM. ", at("example.com", "203.0.113.1", 22), true},
@@ -38,11 +39,11 @@ func TestDecide(t *testing.T) {
 		{"*.example.com", at("badexample.com", "203.0.113.1", 443), false},
 		{"*", at("example.org", "203.0.113.1", 443), true},
 		{"*", at("", "203.0.113.1", 443), false},
-		{"*", at(HostName, "", anyPort), false},
+		{"*", at(HostName, "", AnyPort), false},
 		{"*.internal", at(HostName, "127.0.0.1", 80), false},
-		{"*.internal", at("metadata.google.internal", "", anyPort), false},
+		{"*.internal", at("metadata.google.internal", "", AnyPort), false},
 		{"0.0.0.0/0", at("", "203.0.113.1", 443), true},
-		{"0.0.0.0/0", at("example.org", "", anyPort), false},
+		{"0.0.0.0/0", at("example.org", "", AnyPort), false},
 		{"0.0.0.0/0", at("", "10.0.0.1", 443), false},
 		{"0.0.0.0/0", at("", "100.64.0.1", 443), false},
 		{"0.0.0.0/0", at("", own, 443), false},
@@ -62,7 +63,7 @@ func TestDecide(t *testing.T) {
 	} {
 		set := compiled(t, allow(c.entry))
 		set.own = []netip.Addr{netip.MustParseAddr(own)}
-		if got := set.decide(c.to); got.allowed != c.want {
+		if got := set.Decide(c.to); got.Allowed != c.want {
 			t.Errorf("%q on %v: %+v", c.entry, c.to, got)
 		}
 	}
@@ -74,8 +75,8 @@ func TestNothingOpensLinkLocalOrMetadataAddresses(t *testing.T) {
 		0.0.0.0 :: 224.0.0.1 255.255.255.255 192.0.2.2 fe80::1 fe80::1%eth0 fd00:ec2::254 fd20:ce::254
 		::ffff:169.254.169.254 ::169.254.169.254 ::ffff:0:a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe::1`) {
 		for _, public := range []bool{false, true} {
-			if v := compiled(t, Policy{entries, public}).decide(at("a.example", addr, 80)); v.allowed {
-				t.Errorf("%s is allowed by %q", addr, v.reason)
+			if v := compiled(t, Policy{entries, public}).Decide(at("a.example", addr, 80)); v.Allowed {
+				t.Errorf("%s is allowed by %q", addr, v.Reason)
 			}
 		}
 	}
@@ -109,17 +110,20 @@ func TestValidateNamesTheFix(t *testing.T) {
 	}
 }
 
-func TestNameTableForgetsTheLeastRecentlyAsked(t *testing.T) {
-	var table nameTable
-	publish := func(name string) netip.Addr { return table.publish(route{name: name}, true)[0] }
-	kept, dropped := publish("kept.example"), publish("dropped.example")
-	for i := range maxBindings - 1 {
-		if i == maxBindings/2 && publish("kept.example") != kept {
-			t.Error("a name's stand-in changed")
+func FuzzAllowlistEntry(f *testing.F) {
+	for _, seed := range []string{"*.example.com:443", "10.0.0.0/8", "[fd00::/8]:80", "0.0.0.0/0", "bücher.example", "*"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, entry string) {
+		set, err := allow(entry).Compile()
+		if err != nil {
+			return
 		}
-		publish(fmt.Sprintf("n%d.example", i))
-	}
-	if len(table.routes) != maxBindings || len(table.routesTo(kept)) != 1 || len(table.routesTo(dropped)) != 0 {
-		t.Errorf("%d addresses; kept: %v; dropped: %v", len(table.routes), table.routesTo(kept), table.routesTo(dropped))
-	}
+		if r := set.rules[0]; (r.name != "") == r.prefix.IsValid() {
+			t.Fatalf("%q is neither a name nor a range: %+v", entry, r)
+		}
+		if set.Decide(at("example.com", "169.254.169.254", 80)).Allowed {
+			t.Fatalf("%q opens a metadata address", entry)
+		}
+	})
 }
