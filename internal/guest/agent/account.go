@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -41,7 +40,7 @@ func resolveAccount(spec, passwd, groups string) (wire.Account, error) {
 	} else if id, ok := parseID(user); ok {
 		account.UID = id
 	} else {
-		return account, fmt.Errorf("user %q is not in the image's /etc/passwd: add it there, or give a numeric id", user)
+		return account, invalid("user %q is not in the image's /etc/passwd: add it there, or give a numeric id", user)
 	}
 
 	if group != "" {
@@ -50,7 +49,7 @@ func resolveAccount(spec, passwd, groups string) (wire.Account, error) {
 			id, ok = parseID(row[2])
 		}
 		if !ok {
-			return account, fmt.Errorf("group %q is not in the image's /etc/group: add it there, or give a numeric id", group)
+			return account, invalid("group %q is not in the image's /etc/group: add it there, or give a numeric id", group)
 		}
 		account.GID, name = id, ""
 	}

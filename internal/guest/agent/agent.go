@@ -8,10 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -76,14 +76,6 @@ func handlerFor(op wire.Op) handler {
 	return nil
 }
 
-func capabilities() []string {
-	var names []string
-	for op := wire.OpSetup; handlerFor(op) != nil; op++ {
-		names = append(names, op.String())
-	}
-	return names
-}
-
 func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
 	op, args := wire.SplitRequest(request)
 	c := &call{Messages: wire.NewMessages(stream), stream: stream, args: args}
@@ -114,8 +106,7 @@ func (a *agent) serve(op wire.Op, c *call) {
 	switch {
 	case errors.Is(err, errSpliced):
 	case err != nil:
-		errno, _ := errors.AsType[syscall.Errno](err)
-		_ = c.Send(wire.KindError, wire.Encode(&wire.Failure{Message: err.Error(), Errno: uint32(errno)}))
+		_ = c.Send(wire.KindError, wire.Encode(wire.NewFailure(err)))
 	case result != nil:
 		_ = c.Send(wire.KindDone, wire.Encode(result))
 	default:
@@ -135,4 +126,9 @@ func (a *agent) flush(*call) (wire.Record, error) {
 	err := a.mounts.undo()
 	unix.Sync()
 	return nil, err
+}
+
+// invalid is the error for a caller's own mistake.
+func invalid(format string, args ...any) error {
+	return errkind.Mark(fmt.Errorf(format, args...), errkind.ErrInvalid)
 }

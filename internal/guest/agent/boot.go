@@ -71,7 +71,7 @@ func (a *agent) setup(c *call) (wire.Record, error) {
 	}
 	cpus, err := os.ReadFile("/proc/cpuinfo")
 	first, _, _ := strings.Cut(string(cpus), "\n\n")
-	return &wire.Info{Protocol: wire.Protocol, Capabilities: capabilities(), CPUInfo: first}, err
+	return &wire.Info{Protocol: wire.Protocol, Capabilities: wire.Capabilities(), CPUInfo: first}, err
 }
 
 // enterRoot makes the overlay of scratch on the image this process's root.

@@ -25,7 +25,7 @@ type command struct {
 
 func resolveCommand(e *wire.Exec) (cmd command, err error) {
 	if len(e.Argv) == 0 || e.Argv[0] == "" {
-		return cmd, errors.New("no command was given")
+		return cmd, invalid("no command was given")
 	}
 	if cmd.account, err = findAccount(e.User); err != nil {
 		return cmd, err

@@ -43,7 +43,7 @@ func (a *agent) export(c *call) (wire.Record, error) {
 	case wire.ScopeChanges:
 		layers, ok := a.mounts.overlayAt(e.Path)
 		if !ok {
-			return nil, fmt.Errorf("%s has no writable layer: start the sandbox with --project-rw", e.Path)
+			return nil, invalid("%s has no writable layer: start the sandbox with --project-rw", e.Path)
 		}
 		return nil, x.changes(layers)
 	case wire.ScopeLayer:

@@ -69,7 +69,7 @@ func (im *importer) place(name string) (string, error) {
 		im.top = top
 	}
 	if top != im.top {
-		return "", fmt.Errorf("%s is not a directory: end it with / to make one", im.target)
+		return "", invalid("%s is not a directory: end it with / to make one", im.target)
 	}
 	return filepath.Join(im.target, rest), nil
 }

@@ -2,9 +2,6 @@ package wire
 
 import (
 	"fmt"
-	"syscall"
-
-	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
 // Op is the first byte of a request. A record follows where one is named.
@@ -23,6 +20,7 @@ const (
 	OpImport                // Import; the host sends entries
 	OpLookup                // Lookup -> Account
 	OpFlush                 // end every process and put the drives in order
+	opEnd
 )
 
 // String is the operation's name among an agent's capabilities.
@@ -49,27 +47,6 @@ func SplitRequest(request []byte) (Op, []byte) {
 		return 0, nil
 	}
 	return Op(request[0]), request[1:]
-}
-
-// Failure is an error in the guest.
-type Failure struct {
-	Message string
-	Errno   uint32 // or 0
-}
-
-func (f *Failure) fields(c *codec) {
-	text(c, &f.Message)
-	number(c, &f.Errno)
-}
-
-func (f *Failure) Error() string { return printable.Text(f.Message) }
-
-// Unwrap lets errors.Is see fs.ErrNotExist and its like.
-func (f *Failure) Unwrap() error {
-	if f.Errno == 0 {
-		return nil
-	}
-	return syscall.Errno(f.Errno)
 }
 
 // Setup names the drives that make the root.
