@@ -14,8 +14,6 @@ import (
 	"slices"
 	"strings"
 
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/guest"
@@ -27,20 +25,6 @@ const (
 	// scriptDir holds the recipe's scripts in the guest, and so in every clone.
 	scriptDir = "/run/sbx/recipe"
 )
-
-// processOf applies the recipe's settings over the image's.
-func processOf(image ocispec.ImageConfig, r *recipe.Recipe) snapshotfmt.Process {
-	var env []string
-	for _, variable := range slices.Concat(image.Env, r.Env) {
-		name, _, _ := strings.Cut(variable, "=")
-		env = append(slices.DeleteFunc(env, func(v string) bool { return strings.HasPrefix(v, name+"=") }), variable)
-	}
-	return snapshotfmt.Process{
-		User: cmp.Or(r.User, image.User), Workdir: cmp.Or(r.Workdir, image.WorkingDir), Env: env,
-		Entrypoint: image.Entrypoint, Cmd: image.Cmd,
-		ExposedPorts: slices.Sorted(maps.Keys(image.ExposedPorts)), Labels: image.Labels,
-	}
-}
 
 // commandsOf lists the recipe's commands in the order in which they run.
 func commandsOf(r *recipe.Recipe) []*recipe.Command {

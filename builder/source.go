@@ -8,6 +8,8 @@ import (
 	"maps"
 	"path/filepath"
 
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
+
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile"
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/guest"
@@ -23,9 +25,10 @@ type source struct {
 	// name and digest are those of the image, or of the Dockerfile's base.
 	name, digest string
 	// key changes whenever the image would.
-	key   string
-	image *image.Image      // nil until the Dockerfile has run
-	plan  *dockerfile.Build // nil without a Dockerfile
+	key      string
+	image    *image.Image                    // nil until the Dockerfile has run
+	settings dockerspec.DockerOCIImageConfig // the image's
+	plan     *dockerfile.Build               // nil without a Dockerfile
 
 	// An image downloads its layers under the context that it was opened with,
 	// so that context lasts for several stages.
@@ -92,6 +95,9 @@ func (b *build) openSource(ctx context.Context) (err error) {
 	if s.image, err = image.Open(s.ctx, s.name, options); err != nil {
 		return classifySource(err)
 	}
+	if s.settings, err = s.image.Settings(); err != nil {
+		return fmt.Errorf("image %s: %w", s.name, err)
+	}
 	s.digest, s.key = s.image.Digest, s.image.Digest
 	if len(b.opts.Secrets) > 0 {
 		b.warn("only a Dockerfile's RUN steps get secrets, and this recipe has none: the template is only searched for them")
@@ -126,7 +132,7 @@ func (b *build) planDockerfile() (err error) {
 		return err
 	}
 	s.name, s.digest = s.plan.Base()
-	s.key = s.plan.Key()
+	s.key, s.settings = s.plan.Key(), s.plan.Settings()
 	return nil
 }
 

@@ -68,7 +68,7 @@ func (b *build) boot(ctx context.Context) (_ *boot.VM, err error) {
 // config returns all of the template's config that is known before the snapshot.
 func (b *build) config() *snapshotfmt.Config {
 	r := b.recipe
-	process := processOf(b.source.image.Config.Config, r)
+	process := processOf(b.source.settings, r)
 	return &snapshotfmt.Config{
 		FormatVersion: snapshotfmt.Version, Name: b.opts.Tag.Name(), Process: process,
 		Machine:   snapshotfmt.Machine{CPUs: r.CPUs, Memory: r.Memory, Disk: r.Disk, Shm: r.Shm},

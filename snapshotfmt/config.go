@@ -156,6 +156,21 @@ type Process struct {
 	Cmd          []string          `json:"cmd,omitempty"`
 	ExposedPorts []string          `json:"exposedPorts,omitempty"` // as "9222/tcp"
 	Labels       map[string]string `json:"labels,omitempty"`
+	// Volumes are the image's volumes: clean absolute paths, sorted.
+	Volumes []string `json:"volumes,omitempty"`
+	// StopSignal is as the image spells it: "SIGQUIT", "quit", "3" or "SIGRTMIN+3".
+	StopSignal  string       `json:"stopSignal,omitempty"`
+	HealthCheck *HealthCheck `json:"healthCheck,omitempty"`
+}
+
+// HealthCheck is an image's HEALTHCHECK. Zero stands for Docker's default.
+type HealthCheck struct {
+	Argv          []string      `json:"argv"`
+	Interval      time.Duration `json:"intervalNanos,omitempty"`
+	Timeout       time.Duration `json:"timeoutNanos,omitempty"`
+	StartPeriod   time.Duration `json:"startPeriodNanos,omitempty"`
+	StartInterval time.Duration `json:"startIntervalNanos,omitempty"`
+	Retries       int           `json:"retries,omitempty"`
 }
 
 // Command is a program to run in the guest.

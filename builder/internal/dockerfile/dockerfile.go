@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"time"
 
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
@@ -139,6 +140,9 @@ func (b *Build) Key() string {
 	return hash(b.target.files.planned, string(config))
 }
 
+// Settings returns those of the image that Run will make.
+func (b *Build) Settings() dockerspec.DockerOCIImageConfig { return b.target.config }
+
 // Base returns the name and digest of the image that the target starts from.
 func (b *Build) Base() (name, digest string) { return b.baseName, b.baseDigest }
 
@@ -153,7 +157,10 @@ func (b *Build) Run(ctx context.Context) (*image.Image, []StepResult, error) {
 		return nil, results, err
 	}
 	platform := ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}
-	built, err := image.New(ocispec.Image{Platform: platform, Config: b.target.config}, b.target.files.layers)
+	built, err := image.New(ocispec.Image{Platform: platform}, b.target.files.layers)
+	if err == nil {
+		built, err = built.WithSettings(b.target.config)
+	}
 	return built, results, err
 }
 

@@ -120,14 +120,6 @@ func checkInstruction(command instructions.Command) error {
 	switch c := command.(type) {
 	case *instructions.OnbuildCommand:
 		return errors.New("ONBUILD is not supported: put the instruction in the Dockerfile that needs it")
-	case *instructions.VolumeCommand:
-		return errors.New("VOLUME is not supported: a sandbox's whole disk is writable, and --state keeps files between runs")
-	case *instructions.StopSignalCommand:
-		return errors.New("STOPSIGNAL is not supported: stopping a sandbox ends its whole VM")
-	case *instructions.HealthCheckCommand:
-		if c.Health.Test[0] != "NONE" {
-			return errors.New("HEALTHCHECK is not supported: use the recipe's ready and check")
-		}
 	case *instructions.RunCommand:
 		if instructions.GetNetwork(c) == instructions.NetworkHost {
 			return errors.New("RUN --network=host is not supported: allow host.sbx.internal:PORT in the recipe's network")
@@ -139,7 +131,8 @@ func checkInstruction(command instructions.Command) error {
 // checkFlags names the flags that we honour, so that one which a newer parser
 // learns is refused and not ignored.
 func checkFlags(flags []string) error {
-	honoured := []string{"--mount", "--network", "--from", "--chown", "--chmod", "--link", "--exclude", "--parents", "--checksum", "--unpack"}
+	honoured := []string{"--mount", "--network", "--from", "--chown", "--chmod", "--link", "--exclude", "--parents", "--checksum", "--unpack",
+		"--interval", "--timeout", "--start-period", "--start-interval", "--retries"}
 	for _, flag := range flags {
 		if name, _, _ := strings.Cut(flag, "="); !slices.Contains(honoured, name) {
 			return fmt.Errorf("%s is not supported", name)

@@ -2,7 +2,6 @@ package dockerfile
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -176,8 +175,8 @@ func (p *planner) start(index int) (*stage, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(base.triggers) > 0 {
-		return nil, invalidf("%s has ONBUILD triggers, which are not supported: %s", name, strings.Join(base.triggers, "; "))
+	if len(base.config.OnBuild) > 0 {
+		return nil, invalidf("%s has ONBUILD triggers, which are not supported: %s", name, strings.Join(base.config.OnBuild, "; "))
 	}
 	if index == p.root {
 		p.baseDigest = base.digest
@@ -223,19 +222,11 @@ func (p *planner) image(name, dir string) (*stage, error) {
 			return nil, err
 		}
 	}
-	// Docker keeps these two outside the fields of the OCI specification.
-	var docker struct {
-		Config struct{ Shell, OnBuild []string }
+	config, err := opened.Settings()
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	if len(opened.RawConfig) > 0 {
-		if err := json.Unmarshal(opened.RawConfig, &docker); err != nil {
-			return nil, fmt.Errorf("reading the configuration of %s: %w", name, err)
-		}
-	}
-	s := &stage{
-		name: name, files: imageState(opened.Layers), config: opened.Config.Config, variables: opened.Config.Config.Env,
-		shell: docker.Config.Shell, triggers: docker.Config.OnBuild, digest: opened.Digest,
-	}
+	s := &stage{name: name, files: imageState(opened.Layers), config: config, variables: config.Env, digest: opened.Digest}
 	p.images[name] = s
 	return s, nil
 }

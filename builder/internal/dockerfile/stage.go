@@ -1,6 +1,7 @@
 package dockerfile
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"path"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
@@ -19,17 +21,15 @@ type stage struct {
 	name   string
 	index  int
 	files  *state
-	config ocispec.ImageConfig
-	shell  []string
+	config dockerspec.DockerOCIImageConfig
 	// variables are what instructions see: ENV and ARG, the later one winning.
 	variables variables
 	// ownCmd says that CMD was set here, so that ENTRYPOINT leaves it be.
 	ownCmd bool
 	// uncertain says that some variable may rest on the base image's.
 	uncertain bool
-	// digest and triggers (ONBUILD) are those of the image that it starts from.
-	digest   string
-	triggers []string
+	// digest is that of the image that it starts from.
+	digest string
 }
 
 // variables is a list of KEY=VALUE.
@@ -70,6 +70,7 @@ func (s *stage) derive(name string) *stage {
 	child.name, child.ownCmd = name, false
 	child.config.Labels = maps.Clone(s.config.Labels)
 	child.config.ExposedPorts = maps.Clone(s.config.ExposedPorts)
+	child.config.Volumes = maps.Clone(s.config.Volumes)
 	if _, ok := child.variables.Get("PATH"); !ok {
 		child.setEnv("PATH", defaultPath)
 	}
@@ -101,10 +102,10 @@ func (s *stage) argv(line instructions.ShellDependantCmdLine) []string {
 	switch {
 	case !line.PrependShell:
 		return line.CmdLine
-	case len(s.shell) == 0:
+	case len(s.config.Shell) == 0:
 		return []string{"/bin/sh", "-c", strings.Join(line.CmdLine, " ")}
 	}
-	return append(slices.Clone(s.shell), strings.Join(line.CmdLine, " "))
+	return append(slices.Clone(s.config.Shell), strings.Join(line.CmdLine, " "))
 }
 
 // configure applies an expanded instruction that changes settings only.
@@ -126,7 +127,7 @@ func (s *stage) configure(command instructions.Command) error {
 	case *instructions.UserCommand:
 		s.config.User = c.User
 	case *instructions.ShellCommand:
-		s.shell = c.Shell
+		s.config.Shell = c.Shell
 	case *instructions.CmdCommand:
 		s.config.Cmd, s.ownCmd = s.argv(c.ShellDependantCmdLine), true
 	case *instructions.EntrypointCommand:
@@ -135,7 +136,19 @@ func (s *stage) configure(command instructions.Command) error {
 			s.config.Cmd = nil
 		}
 	case *instructions.HealthCheckCommand:
-		// Only NONE gets here, and no image's health check is ever run.
+		s.config.Healthcheck = c.Health
+	case *instructions.StopSignalCommand:
+		s.config.StopSignal = c.Signal
+	case *instructions.VolumeCommand:
+		if s.config.Volumes == nil {
+			s.config.Volumes = map[string]struct{}{}
+		}
+		for _, volume := range c.Volumes {
+			if volume == "" {
+				return errors.New("a volume's path is empty: name a directory, as in VOLUME /data")
+			}
+			s.config.Volumes[volume] = struct{}{}
+		}
 	default:
 		return fmt.Errorf("%s is not supported", strings.ToUpper(command.Name()))
 	}
