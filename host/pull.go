@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 
@@ -53,7 +54,10 @@ func parseRef(ref string) (registry.Ref, error) {
 // acquire returns a template that is trusted and ready to restore, and the
 // driver that restores it. The caller closes the lease.
 func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*cache.Lease, vmm.Driver, error) {
-	parsed, err := parseRef(ref)
+	parsed, err := registry.ResolveRef(ctx, ref, h.config.Registry(h.dirs, h.log))
+	if errors.Is(err, registry.ErrBadRef) {
+		err = invalid(err)
+	}
 	if err != nil {
 		return nil, nil, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
 
@@ -34,6 +35,9 @@ const (
 	schemeHTTP = "http://"
 )
 
+// ErrBadRef means that a reference is malformed, or could mean several builds.
+var ErrBadRef = errors.New("bad reference")
+
 // Ref names a template in a store. When it has a Digest, that decides.
 type Ref struct {
 	Tag    string
@@ -54,11 +58,11 @@ type Ref struct {
 //	http://HOST/REPO:TAG          in one that has no TLS (on loopback, http:// is implied)
 func ParseRef(s string) (Ref, error) {
 	if len(s) > maxRefLength {
-		return Ref{}, fmt.Errorf("a reference may have at most %d characters", maxRefLength)
+		return Ref{}, errkind.Mark(fmt.Errorf("a reference may have at most %d characters", maxRefLength), ErrBadRef)
 	}
 	r, err := parseRef(strings.TrimSpace(s))
 	if err != nil {
-		return Ref{}, fmt.Errorf("reference %q: %w", s, err)
+		return Ref{}, errkind.Mark(fmt.Errorf("reference %q: %w", s, err), ErrBadRef)
 	}
 	return r, nil
 }

@@ -2,9 +2,12 @@ package registry_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"path"
 	"strings"
 	"testing"
+
+	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/registry"
@@ -90,4 +93,24 @@ func FuzzParseRef(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestAnAmbiguousDigestIsRefused(t *testing.T) {
+	repo := "file://" + t.TempDir() + "/web"
+	store, seen := storetest.Open(t, repo, registry.Options{}), map[string][]byte{}
+	for i := 0; ; i++ {
+		manifest := fmt.Appendf(nil, `{"schemaVersion":2,"annotations":{"n":"%d"}}`, i)
+		d := digest.FromBytes(manifest)
+		prefix := d.Encoded()[:4]
+		if seen[prefix] == nil {
+			seen[prefix] = manifest
+			continue
+		}
+		storetest.Check(t, store.PutManifest(t.Context(), "a", seen[prefix]))
+		storetest.Check(t, store.PutManifest(t.Context(), "b", manifest))
+		_, err := registry.ResolveRef(t.Context(), repo+"@"+prefix, registry.Options{})
+		wantError(t, err, registry.ErrBadRef, "ambiguous", string(d))
+		wantEqual(t, "digest", must(registry.ResolveRef(t.Context(), repo+"@"+d.Encoded()[:12], registry.Options{}))(t).Digest, d)
+		return
+	}
 }

@@ -37,6 +37,10 @@ var (
 // Store is one repository: the tags, manifests and blobs under one name. It is
 // a snapshotfmt.Source and Sink, is safe for concurrent use, retries temporary
 // faults by itself, and needs no closing.
+//
+// Store is sealed: only Open makes one. A type that embeds a Store does not
+// change what Publish, Copy, Prune and the other functions here do, since they
+// go straight to the store inside it. To add behaviour, wrap backend.Backend.
 type Store interface {
 	// Ref is the reference that the store was opened with.
 	Ref() Ref

@@ -19,6 +19,7 @@ func init() { root.AddCommand(newBuildCommand()) }
 
 // buildFlags holds the flags that are not yet options as they stand.
 type buildFlags struct {
+	base string
 	recipeFlags
 	runFlags
 	secrets, baseKeys []string
@@ -65,7 +66,7 @@ prove that the snapshot restores. No tag moves unless all of that works.
 	f.StringArrayVar(&opts.For, "for", nil, "fail early unless the host in this `PROFILE`, from sbxpull doctor --profile, could restore the result (repeatable)")
 	f.Var(refValue{&opts.Push}, "push", "publish the template at `REF`")
 	f.BoolVar(&opts.Replace, "replace", false, "drop the variants for other hosts from under the pushed tag")
-	f.Var(refValue{&opts.Base}, "base", "store only the pages that `REF` lacks (default: what the tag names now)")
+	f.StringVar(&flags.base, "base", "", "store only the pages that `REF` lacks (default: what the tag names now)")
 	f.BoolVar(&opts.NoBase, "no-base", false, "inherit nothing from earlier builds")
 	f.StringVar(&flags.signKey, "sign-key", "", "sign the template with the key in `FILE`, or env://VARIABLE")
 	f.StringArrayVar(&flags.baseKeys, "base-key", nil, "let a signed build inherit from what the public key in `FILE` signed too (repeatable)")
@@ -81,6 +82,11 @@ func (f *buildFlags) apply(cmd *cobra.Command, args []string, opts *builder.Opti
 	opts.Log, opts.Limits, opts.Clones = cmd.ErrOrStderr(), f.limits, f.clones
 	if opts.Compare = len(f.reports) > 0 || os.Getenv(stepSummary) != ""; opts.Compare && opts.Clones == 0 {
 		opts.Clones = 3 // one time says little in a report
+	}
+	if cmd.Flags().Changed("base") {
+		if opts.Base, err = parseRef(cmd, f.base); err != nil {
+			return err
+		}
 	}
 	if opts.Signer, err = loadSigningKey(cmd, f.signKey); err != nil {
 		return err

@@ -11,7 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/app/report"
 	"github.com/sbxkit/sbxkit/internal/base/units"
-	"github.com/sbxkit/sbxkit/registry"
 )
 
 func init() { root.AddCommand(newDiffCommand()) }
@@ -27,10 +26,10 @@ templates, and the bytes that a host with A must fetch for B. No pack is read.
 ` + refHelp,
 		Args: cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			a, errA := registry.ParseRef(args[0])
-			b, errB := registry.ParseRef(args[1])
+			a, errA := parseRef(cmd, args[0])
+			b, errB := parseRef(cmd, args[1])
 			if err := errors.Join(errA, errB); err != nil {
-				return cli.Usagef("%w", err)
+				return err
 			}
 			d, err := builder.Diff(cmd.Context(), a, b, builder.DiffOptions{})
 			if err != nil {

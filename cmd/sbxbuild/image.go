@@ -9,7 +9,6 @@ import (
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/units"
-	"github.com/sbxkit/sbxkit/registry"
 )
 
 func init() { root.AddCommand(newImageCommand()) }
@@ -28,9 +27,9 @@ DEST is a registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive:
 		Example: "  sbxbuild image terminal:latest oci:toolbox:latest",
 		Args:    cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			ref, err := registry.ParseRef(args[0])
+			ref, err := parseRef(cmd, args[0])
 			if err != nil {
-				return cli.Usagef("%w", err)
+				return err
 			}
 			opts.Log = cmd.ErrOrStderr()
 			written, err := builder.WriteImage(cmd.Context(), ref, args[1], opts)

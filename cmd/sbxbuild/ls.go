@@ -22,10 +22,10 @@ func newLsCommand() *cobra.Command {
 		Use:     "ls [REF...]",
 		Aliases: []string{"list"},
 		Short:   "List tags and builds",
-		Long:    "List the tags and builds of each REF's repository, newest first, or else of every local template.",
+		Long:    "List the tags and builds of each REF's repository, newest first, or else of every local template.\nThe root of a store stands for the templates in it.",
 		Example: "  sbxbuild ls\n  sbxbuild ls s3://bucket/templates/chromium",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			references, err := orLocalNames(cmd, args)
+			references, err := repositories(cmd, args, nil)
 			if err != nil {
 				return err
 			}
@@ -39,9 +39,6 @@ func newLsCommand() *cobra.Command {
 				if err != nil {
 					return err
 				}
-				if len(more) == 0 && len(args) > 0 {
-					cli.Logf(cmd)("%s has no tags: a reference ends in the template's name", store.Ref().Repository())
-				}
 				entries = append(entries, more...)
 			}
 			return cli.Print(cmd, entries, func(w io.Writer) { printEntries(w, entries, digests) })
@@ -49,18 +46,6 @@ func newLsCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&digests, "digests", false, "show whole digests")
 	return cmd
-}
-
-// orLocalNames returns references, or if there are none, every local name.
-func orLocalNames(cmd *cobra.Command, references []string) ([]string, error) {
-	if len(references) > 0 {
-		return references, nil
-	}
-	opts, err := storeOptions(cmd)
-	if err != nil {
-		return nil, err
-	}
-	return registry.LocalNames(opts.LocalDir)
 }
 
 func printEntries(w io.Writer, entries []registry.Entry, wholeDigests bool) {

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +16,7 @@ func init() { root.AddCommand(newPruneCommand()) }
 
 func newPruneCommand() *cobra.Command {
 	opts := registry.PruneOptions{Grace: registry.DefaultGrace}
+	var all bool
 	cmd := &cobra.Command{
 		Use:   "prune [REF...] --keep-last N --keep-within DURATION",
 		Short: "Delete old builds and the packs that nothing uses",
@@ -31,7 +33,13 @@ registry frees the packs only when its own garbage collector runs.`,
 			if opts.Grace == 0 {
 				opts.Grace = -1
 			}
-			references, err := orLocalNames(cmd, args)
+			references, err := repositories(cmd, args, func(root string, below []string) error {
+				if all {
+					return nil
+				}
+				return cli.Usagef("%s is the root of a store, not a template: add --all to prune all %d in it, or name one:\n  %s",
+					root, len(below), strings.Join(below[:min(len(below), 20)], "\n  "))
+			})
 			if err != nil {
 				return err
 			}
@@ -46,6 +54,7 @@ registry frees the packs only when its own garbage collector runs.`,
 	cmd.Flags().Var(cli.Duration(&opts.KeepWithin), "keep-within", "keep the builds pushed within this time, such as 14d")
 	cmd.Flags().Var(cli.Duration(&opts.Grace), "grace", "spare blobs that no build has listed yet until they are this old")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "list what would be deleted")
+	cmd.Flags().BoolVar(&all, "all", false, "let REF be the root of a store, and prune every template in it")
 	cmd.MarkFlagsOneRequired("keep-last", "keep-within")
 	return cmd
 }

@@ -17,7 +17,7 @@ import (
 )
 
 const refHelp = `A reference is NAME:TAG (local), file:///DIR/NAME:TAG, s3://BUCKET/PREFIX/NAME:TAG
-or HOST/REPO:TAG. @sha256:... may stand in place of a tag.`
+or HOST/REPO:TAG. @DIGEST, whole or as ls shows it, may stand in place of a tag.`
 
 // storeOptions says how this machine reaches stores.
 func storeOptions(cmd *cobra.Command) (registry.Options, error) {
@@ -34,9 +34,9 @@ func storeOptions(cmd *cobra.Command) (registry.Options, error) {
 
 // openStore opens the repository of a reference from the command line.
 func openStore(cmd *cobra.Command, reference string) (registry.Store, error) {
-	ref, err := registry.ParseRef(reference)
+	ref, err := parseRef(cmd, reference)
 	if err != nil {
-		return nil, cli.Usagef("%w", err)
+		return nil, err
 	}
 	opts, err := storeOptions(cmd)
 	if err != nil {

@@ -89,9 +89,17 @@ func TestStoreCommands(t *testing.T) {
 
 	says(old, "tag", "file://./staging/web:"+pushed[0].BuildTag, "good", "--if-current", "none")
 	refuses(false, "names "+old, "tag", "file://./staging/web:nightly", "good", "--if-current", current)
-	refuses(true, "whole digest", "tag", "file://./staging/web:nightly", "good", "--if-current", "")
+	refuses(true, "takes a digest", "tag", "file://./staging/web:nightly", "good", "--if-current", "")
 	refuses(true, "sbxbuild copy", "tag", "file://./staging/web:nightly", "file://./prod/web:good")
 	says(old, "tag", "file://./staging/web:nightly", "file://./staging/web:good", "--if-current", old)
+	short := func(d string) string { return d[len("sha256:"):][:12] }
+	says(old, "tag", "file://./staging/web@"+short(old), "good", "--if-current", short(current))
+	refuses(false, "names "+old, "tag", "file://./staging/web:nightly", "good", "--if-current", short(current))
+	says(current, "tag", "file://./staging/web@SHA256:"+strings.ToUpper(short(current)), "good")
+	says(current, "copy", "file://./staging/web@"+short(current), "file://./prod/web:stable")
+	refuses(false, "no build's digest starts so", "rm", "file://./prod/web@"+short(old))
+	says(current, "tag", short(current), "dev")
+	says(current, "tag", current, "dev")
 	says("good,nightly", "ls", "file://./staging/web")
 
 	refuses(false, "keep-last", "prune", "file://./staging/web")
@@ -126,6 +134,32 @@ func TestWhichCommandsKeepOtherHostsVariants(t *testing.T) {
 		variants, err := registry.Variants(t.Context(), storetest.Open(t, dest, registry.Options{}), "latest")
 		if err != nil || len(variants) != want {
 			t.Errorf("%s left %d variants, want %d: %v", command, len(variants), want, err)
+		}
+	}
+}
+
+func TestTheRootOfAStore(t *testing.T) {
+	t.Setenv("SBX_HOME", t.TempDir())
+	for _, kind := range []string{storetest.Dir, storetest.S3, storetest.OCI} {
+		p := storetest.NewSite(t, kind).NewPlace(t)
+		for _, name := range []string{"web", "db"} {
+			for seed := range uint64(2) {
+				store, tpl := p.Open(t, name), snapshottest.New(t, snapshottest.Options{Pages: 16, Seed: seed})
+				storetest.Fill(t, store, tpl)
+				_, err := registry.Publish(t.Context(), store, "v", tpl.Manifest, registry.PublishOptions{})
+				storetest.Check(t, err)
+			}
+		}
+		for _, root := range []string{p.Ref(""), strings.TrimSuffix(p.Ref(""), "/")} {
+			if _, err := storeCommand(t, "prune", root, "--keep-last", "1"); err == nil || !strings.Contains(err.Error(), p.Ref("web")) {
+				t.Errorf("prune %s: got %v", root, err)
+			}
+			if out, err := storeCommand(t, "ls", root); err != nil || strings.Count(out, "build-") != 4 {
+				t.Errorf("ls %s: got %v", root, err)
+			}
+		}
+		if out, err := storeCommand(t, "prune", p.Ref(""), "--keep-last", "1", "--all"); err != nil || strings.Count(out, "deleted 1 of 2 builds") != 2 {
+			t.Errorf("prune --all in %s: got %v", kind, err)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"io"
 	"strings"
 
-	"github.com/opencontainers/go-digest"
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
@@ -24,7 +23,7 @@ func newTagCommand() *cobra.Command {
 With --if-current, the tag moves only if it names that digest. In S3 and in a
 directory that is a true compare-and-swap.`,
 		Example: `  sbxbuild tag s3://bucket/chromium:nightly stable
-  sbxbuild tag s3://bucket/chromium@sha256:OLD... stable --if-current sha256:BAD...`,
+  sbxbuild tag s3://bucket/chromium@4f1c9a07be52 stable --if-current 90d2c1e7a3b8`,
 		Args: cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			store, err := openStore(cmd, args[0])
@@ -37,7 +36,7 @@ directory that is a true compare-and-swap.`,
 			}
 			var opts registry.TagOptions
 			if cmd.Flags().Changed("if-current") { // an empty variable in a script must not lift the condition
-				if opts, err = tagCondition(ifCurrent); err != nil {
+				if opts, err = tagCondition(cmd, store.Ref(), ifCurrent); err != nil {
 					return err
 				}
 			}
@@ -74,14 +73,16 @@ func newTag(ref registry.Ref, arg string) (string, error) {
 	return other.Tag, nil
 }
 
-func tagCondition(value string) (registry.TagOptions, error) {
-	value = strings.ToLower(strings.TrimSpace(value))
-	if value == "none" {
+func tagCondition(cmd *cobra.Command, repo registry.Ref, value string) (registry.TagOptions, error) {
+	if strings.EqualFold(strings.TrimSpace(value), "none") {
 		return registry.TagOptions{IfAbsent: true}, nil
 	}
-	d := digest.Digest("sha256:" + strings.TrimPrefix(value, "sha256:"))
-	if d.Validate() != nil {
-		return registry.TagOptions{}, cli.Usagef("--if-current %q: give a whole digest, as sbxbuild ls --digests shows it, or none", value)
+	ref, err := parseRef(cmd, repo.Repository()+"@"+value)
+	if err == nil && ref.Repository() != repo.Repository() {
+		err = cli.Usagef("it is no digest")
 	}
-	return registry.TagOptions{IfCurrent: d}, nil
+	if err != nil {
+		return registry.TagOptions{}, fmt.Errorf("--if-current takes a digest, as sbxbuild ls shows it, or none: %w", err)
+	}
+	return registry.TagOptions{IfCurrent: ref.Digest}, nil
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
-	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -29,11 +28,11 @@ machine-id.
 ` + refHelp,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			ref, err := registry.ParseRef(args[0])
-			if err == nil {
-				opts.Keys, err = sign.LoadKeys(keys...)
-			}
+			ref, err := parseRef(cmd, args[0])
 			if err != nil {
+				return err
+			}
+			if opts.Keys, err = sign.LoadKeys(keys...); err != nil {
 				return cli.Usagef("%w", err)
 			}
 			opts.Log, opts.Limits, opts.Clones = cmd.ErrOrStderr(), flags.limits, flags.clones

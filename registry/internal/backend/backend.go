@@ -48,6 +48,9 @@ type Backend interface {
 	SetTag(ctx context.Context, tag string, m Manifest, expect Expect) error
 	// DeleteTag succeeds if the tag does not exist.
 	DeleteTag(ctx context.Context, tag string) error
+
+	// Siblings lists the names of the repositories that have this one's parent.
+	Siblings(ctx context.Context) ([]string, error)
 }
 
 // Sweepable is a backend with no garbage collector of its own.

@@ -151,6 +151,9 @@ func (s *Store) Lender(d digest.Digest) string {
 	return string(lender)
 }
 
+// Siblings implements backend.Backend.
+func (s *Store) Siblings(context.Context) ([]string, error) { return Names(filepath.Dir(s.dir)) }
+
 // Names lists the layouts in root.
 func Names(root string) ([]string, error) {
 	entries, err := readDir(root)

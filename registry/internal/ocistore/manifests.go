@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -20,7 +19,6 @@ const (
 	// Docker's types are here so that an image is reported as one, not as missing.
 	acceptManifests = ocispec.MediaTypeImageManifest + ", " + ocispec.MediaTypeImageIndex +
 		", application/vnd.docker.distribution.manifest.v2+json, application/vnd.docker.distribution.manifest.list.v2+json"
-	maxTagPages = 10_000
 )
 
 // ReadManifest implements backend.Backend.
@@ -84,49 +82,6 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 		}
 	}
 	return s.put(ctx, tag, m)
-}
-
-// Tags implements backend.Backend.
-func (s *Store) Tags(ctx context.Context) ([]string, error) {
-	var tags []string
-	req := s.request(http.MethodGet, "tags/list")
-	for range maxTagPages {
-		resp, err := s.do(ctx, req) //nolint:bodyclose // Decode closes it
-		if errors.Is(err, backend.ErrNotFound) && tags == nil {
-			return nil, nil
-		}
-		if err != nil {
-			return nil, err
-		}
-		var page struct{ Tags []string }
-		if err := httpx.Decode(resp, json.Unmarshal, &page); err != nil {
-			return nil, err
-		}
-		tags = append(tags, page.Tags...)
-		next := nextLink(resp.Header)
-		if next == "" {
-			return tags, nil
-		}
-		if req.URL, err = resp.Request.URL.Parse(next); err == nil {
-			err = s.checkTarget(req.URL)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-	return nil, errors.New("the list does not end")
-}
-
-func nextLink(header http.Header) string {
-	for rest := strings.Join(header.Values("Link"), ","); rest != ""; {
-		var target string
-		target, rest, _ = strings.Cut(strings.TrimPrefix(strings.TrimSpace(rest), "<"), ">")
-		var parameters string
-		if parameters, rest, _ = strings.Cut(rest, "<"); strings.Contains(parameters, "next") {
-			return target
-		}
-	}
-	return ""
 }
 
 // DeleteTag implements backend.Backend. Older registries delete only by digest,

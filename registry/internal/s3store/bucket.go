@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"path"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -163,18 +164,24 @@ type object struct {
 
 // list returns the objects directly in dir whose names start with prefix.
 func (b *bucket) list(ctx context.Context, dir, prefix string) ([]object, error) {
-	var objects []object
+	objects, _, err := b.listAll(ctx, dir, prefix)
+	return objects, err
+}
+
+// listAll is list, with the names of the directories in dir too.
+func (b *bucket) listAll(ctx context.Context, dir, prefix string) (objects []object, dirs []string, err error) {
 	req := newRequest(http.MethodGet, "")
 	req.query = url.Values{"list-type": {"2"}, "prefix": {dir + prefix}, "delimiter": {"/"}}
 	for range maxListPages {
 		resp, err := b.do(ctx, req) //nolint:bodyclose // Decode closes it
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		var page struct {
 			XMLName               xml.Name `xml:"ListBucketResult"`
 			IsTruncated           bool
 			NextContinuationToken string
+			CommonPrefixes        []struct{ Prefix string }
 			Contents              []struct {
 				Key          string
 				Size         int64
@@ -182,21 +189,24 @@ func (b *bucket) list(ctx context.Context, dir, prefix string) ([]object, error)
 			}
 		}
 		if err := httpx.Decode(resp, xml.Unmarshal, &page); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		for _, entry := range page.Contents {
 			name, ok := strings.CutPrefix(entry.Key, dir)
 			if !ok {
-				return nil, backend.Temporary(fmt.Errorf("the listing of %s holds %q", dir, entry.Key))
+				return nil, nil, backend.Temporary(fmt.Errorf("the listing of %s holds %q", dir, entry.Key))
 			}
 			if name != "" && !strings.Contains(name, "/") {
 				objects = append(objects, object{name, entry.Size, max(0, httpx.Now(resp).Sub(entry.LastModified))})
 			}
 		}
+		for _, entry := range page.CommonPrefixes {
+			dirs = append(dirs, path.Base(entry.Prefix))
+		}
 		if !page.IsTruncated {
-			return objects, nil
+			return objects, dirs, nil
 		}
 		req.query.Set("continuation-token", page.NextContinuationToken)
 	}
-	return nil, fmt.Errorf("the listing of %s does not end", dir)
+	return nil, nil, fmt.Errorf("the listing of %s does not end", dir)
 }

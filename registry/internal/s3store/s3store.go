@@ -17,6 +17,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"path"
+	"strings"
 
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 	"github.com/opencontainers/go-digest"
@@ -154,6 +156,23 @@ func (s *Store) Tags(ctx context.Context) ([]string, error) {
 		tags[i] = object.name
 	}
 	return tags, err
+}
+
+// Siblings implements backend.Backend.
+func (s *Store) Siblings(ctx context.Context) ([]string, error) {
+	parent, _ := path.Split(strings.TrimSuffix(s.prefix, "/"))
+	_, dirs, err := s.bucket.listAll(ctx, parent, "")
+	var names []string
+	for _, name := range dirs {
+		tags, err := s.bucket.list(ctx, parent+name+"/"+tagsDir, "")
+		if err != nil {
+			return nil, err
+		}
+		if len(tags) > 0 {
+			names = append(names, name)
+		}
+	}
+	return names, err
 }
 
 // SetTag is a true compare-and-swap, by a conditional write.
