@@ -60,11 +60,11 @@ func (g *gateway) authorize(routes []route, addr netip.Addr, port uint16) (permi
 func (g *gateway) narrow(r route, port uint16) (narrowed route, outcome policy.Verdict) {
 	narrowed.name = r.name
 	if len(r.targets) == 0 {
-		return narrowed, g.rules.Decide(policy.Destination{Name: r.name, Port: port})
+		return narrowed, g.rules().Decide(policy.Destination{Name: r.name, Port: port})
 	}
 	var refusal policy.Verdict
 	for _, addr := range r.targets {
-		v := g.rules.Decide(policy.Destination{Name: r.name, Addr: addr, Port: port})
+		v := g.rules().Decide(policy.Destination{Name: r.name, Addr: addr, Port: port})
 		if !v.Allowed {
 			refusal = v
 			continue

@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
-	"golang.org/x/net/dns/dnsmessage"
+	"github.com/miekg/dns"
 
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
@@ -18,13 +18,14 @@ const (
 	// answerTTL is short, in seconds, because answers freeze into snapshots.
 	answerTTL = 5
 	maxQuery  = 1232
+	// dnsIdle ends a TCP connection on which nothing is asked.
+	dnsIdle = 10 * time.Second
 )
 
-// serveDNS answers queries on conn until it is closed.
+// serveDNS answers datagrams on conn until it is closed.
 func (g *gateway) serveDNS(ctx context.Context, conn net.PacketConn) {
 	var running sync.WaitGroup
 	defer running.Wait()
-	slots := make(chan struct{}, maxLookups)
 	buf := make([]byte, maxQuery)
 	for {
 		n, from, err := conn.ReadFrom(buf)
@@ -32,71 +33,115 @@ func (g *gateway) serveDNS(ctx context.Context, conn net.PacketConn) {
 			return
 		}
 		query := slices.Clone(buf[:n])
-		slots <- struct{}{}
+		g.lookups <- struct{}{}
 		running.Go(func() {
-			defer func() { <-slots }()
-			for _, reply := range g.answer(ctx, query) {
+			defer func() { <-g.lookups }()
+			for _, reply := range g.answerDatagram(ctx, query) {
 				_, _ = conn.WriteTo(reply, from) // the guest asks again
 			}
 		})
 	}
 }
 
-// answer returns the datagrams that reply to a query.
-func (g *gateway) answer(ctx context.Context, query []byte) (replies [][]byte) {
-	var parser dnsmessage.Parser
-	header, err := parser.Start(query)
-	if err != nil || header.Response {
+// answerDatagram returns the datagrams that reply to one.
+func (g *gateway) answerDatagram(ctx context.Context, datagram []byte) (replies [][]byte) {
+	var query dns.Msg
+	if query.Unpack(datagram) != nil || query.Response {
 		return nil
 	}
-	reply := dnsmessage.Message{Header: dnsmessage.Header{
-		ID: header.ID, Response: true, OpCode: header.OpCode,
-		RecursionDesired: header.RecursionDesired, RecursionAvailable: true,
-	}}
-	send := func(code dnsmessage.RCode) {
-		reply.RCode = code
+	reply, size := g.answer(ctx, &query), dns.MinMsgSize
+	if options := query.IsEdns0(); options != nil {
+		size = min(int(options.UDPSize()), maxQuery)
+	}
+	reply.Truncate(size)
+	codes := []int{reply.Rcode}
+	if reply.Rcode == dns.RcodeRefused {
+		// musl ignores REFUSED and would wait out its time-out. It takes the second.
+		codes = append(codes, dns.RcodeNameError)
+	}
+	for _, reply.Rcode = range codes {
 		if packed, err := reply.Pack(); err == nil {
 			replies = append(replies, packed)
 		}
 	}
-	question, err := parser.Question()
-	if err != nil || header.OpCode != 0 {
-		send(dnsmessage.RCodeFormatError)
-		return replies
-	}
-	reply.Questions = []dnsmessage.Question{question}
-	addrs, err := g.addressesFor(ctx, question)
-	for _, addr := range addrs {
-		reply.Answers = append(reply.Answers, dnsmessage.Resource{
-			Header: dnsmessage.ResourceHeader{Name: question.Name, Class: dnsmessage.ClassINET, TTL: answerTTL},
-			Body:   &dnsmessage.AResource{A: addr.As4()},
-		})
-	}
-	dnsErr, _ := errors.AsType[*net.DNSError](err)
-	switch {
-	case err == nil:
-		send(dnsmessage.RCodeSuccess)
-	case errors.Is(err, ErrDenied):
-		// musl ignores REFUSED and would wait out its time-out. It takes the second.
-		send(dnsmessage.RCodeRefused)
-		send(dnsmessage.RCodeNameError)
-	case dnsErr != nil && dnsErr.IsNotFound:
-		send(dnsmessage.RCodeNameError)
-	default:
-		send(dnsmessage.RCodeServerFailure)
-	}
 	return replies
 }
 
-// addressesFor gives an allowed name no records but IPv4 addresses.
-func (g *gateway) addressesFor(ctx context.Context, q dnsmessage.Question) ([]netip.Addr, error) {
-	name, ok := policy.CanonicalName(q.Name.String())
-	if ok && (q.Type != dnsmessage.TypeA || q.Class != dnsmessage.ClassINET) {
-		return nil, g.enforce(subject{Protocol: "dns", Name: name}, g.rules.Decide(policy.Destination{Name: name}))
+// serveDNSStream answers the queries of one TCP connection.
+func (g *gateway) serveDNSStream(ctx context.Context, conn net.Conn) {
+	defer conn.Close()
+	for stream := (&dns.Conn{Conn: conn}); ; {
+		_ = conn.SetDeadline(time.Now().Add(dnsIdle + lookupTimeout)) // the read reports a closed one
+		query, err := stream.ReadMsg()
+		if err != nil || query.Response {
+			return
+		}
+		g.lookups <- struct{}{}
+		reply := g.answer(ctx, query)
+		<-g.lookups
+		if reply.Truncate(dns.MaxMsgSize); stream.WriteMsg(reply) != nil {
+			return
+		}
 	}
-	r, err := g.lookup(ctx, q.Name.String())
+}
+
+func (g *gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
+	reply := new(dns.Msg).SetReply(query)
+	reply.RecursionAvailable = true
+	if len(query.Question) == 0 || query.Opcode != dns.OpcodeQuery {
+		reply.Rcode = dns.RcodeFormatError
+		return reply
+	}
+	var err error
+	reply.Answer, err = g.records(ctx, query.Question[0])
+	switch dnsErr, _ := errors.AsType[*net.DNSError](err); {
+	case err == nil:
+	case errors.Is(err, ErrDenied):
+		reply.Rcode = dns.RcodeRefused
+	case dnsErr != nil && dnsErr.IsNotFound:
+		reply.Rcode = dns.RcodeNameError
+	default:
+		reply.Rcode = dns.RcodeServerFailure
+	}
+	return reply
+}
+
+func (g *gateway) records(ctx context.Context, q dns.Question) (records []dns.RR, err error) {
+	if name, ok := policy.CanonicalName(q.Name); ok && (q.Qtype != dns.TypeA || q.Qclass != dns.ClassINET) {
+		return g.otherRecords(ctx, name, q)
+	}
+	r, err := g.lookup(ctx, q.Name)
 	if err != nil {
 		return nil, err
 	}
-	return g.names.publish(r, g.proxied(r)), nil
+	for _, addr := range g.names.publish(r, g.proxied(r)) {
+		header := dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: answerTTL}
+		records = append(records, &dns.A{Hdr: header, A: addr.AsSlice()})
+	}
+	return records, nil
+}
+
+// withheld reports the types of which a guest gets no records. It has no IPv6,
+// and the hints in service bindings would lead it to QUIC and to TLS whose
+// server name is hidden, both of which are refused.
+func withheld(kind uint16) bool {
+	return slices.Contains([]uint16{dns.TypeAAAA, dns.TypeSVCB, dns.TypeHTTPS, dns.TypeANY, dns.TypeAXFR, dns.TypeIXFR}, kind)
+}
+
+// otherRecords passes on what is not an address, and so opens nothing.
+func (g *gateway) otherRecords(ctx context.Context, name string, q dns.Question) ([]dns.RR, error) {
+	err := g.enforce(subject{Protocol: "dns", Name: name}, g.rules().Decide(policy.Destination{Name: name}))
+	if err != nil || name == HostName || q.Qclass != dns.ClassINET || withheld(q.Qtype) {
+		return nil, err
+	}
+	records, err := ask(ctx, g, name, func(ctx context.Context) ([]dns.RR, error) {
+		return g.Resolver.LookupRecords(ctx, name, q.Qtype)
+	})
+	records = slices.DeleteFunc(records, func(r dns.RR) bool {
+		return r.Header().Rrtype != q.Qtype && r.Header().Rrtype != dns.TypeCNAME
+	})
+	for _, r := range records {
+		r.Header().Ttl = min(r.Header().Ttl, answerTTL)
+	}
+	return records, err
 }

@@ -5,6 +5,7 @@ package egress
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,11 +36,6 @@ type Dialer interface {
 	DialContext(ctx context.Context, network, address string) (net.Conn, error)
 }
 
-// Resolver looks names up on the host. *net.Resolver is one.
-type Resolver interface {
-	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
-}
-
 // Config is one guest's network. The zero Config refuses everything.
 type Config struct {
 	Policy Policy
@@ -48,6 +44,8 @@ type Config struct {
 	Audit io.Writer
 	// Sandbox names the guest in the audit log.
 	Sandbox string
+	// Control, when set, replaces the policy later on and counts the traffic.
+	Control *Control
 
 	// Dialer and Resolver default to the host's.
 	Dialer   Dialer
@@ -60,9 +58,10 @@ type Config struct {
 // gateway applies a Config to the look-ups and connections of one guest.
 type gateway struct {
 	Config
-	rules *policy.Rules
 	audit *auditLog
 	names nameTable
+	// lookups has a slot for each query that is being answered.
+	lookups chan struct{}
 
 	recall sync.Once
 	// silentResolver is set when the host's resolver, which has never answered,
@@ -75,18 +74,22 @@ func newGateway(config Config) (*gateway, error) {
 	if err != nil {
 		return nil, err
 	}
+	config.Control = cmp.Or(config.Control, new(Control))
+	config.Control.rules.CompareAndSwap(nil, rules)
 	if config.Dialer == nil {
 		config.Dialer = &net.Dialer{}
 	}
 	if config.Resolver == nil {
-		config.Resolver = net.DefaultResolver
+		config.Resolver = systemResolver()
 	}
 	if config.Proxy == nil {
 		config.Proxy = httpproxy.FromEnvironment().ProxyFunc()
 	}
 	audit := &auditLog{out: config.Audit, sandbox: config.Sandbox, budget: auditBudget}
-	return &gateway{Config: config, rules: rules, audit: audit}, nil
+	return &gateway{Config: config, audit: audit, lookups: make(chan struct{}, maxLookups)}, nil
 }
+
+func (g *gateway) rules() *policy.Rules { return g.Control.rules.Load() }
 
 // Serve is the network at the far end of link, which carries Ethernet frames,
 // each behind its length in two big-endian bytes. It costs next to nothing until
@@ -96,6 +99,9 @@ func Serve(ctx context.Context, link io.ReadWriteCloser, config Config) error {
 	defer link.Close()
 	if err := config.Policy.Validate(); err != nil {
 		return err
+	}
+	if config.Control != nil {
+		link = countedLink{link, config.Control}
 	}
 	stop := context.AfterFunc(ctx, func() { link.Close() })
 	defer stop()
@@ -147,7 +153,7 @@ func Dial(ctx context.Context, config Config, address string) (net.Conn, error) 
 	}
 	// Requests must be rewritten for the proxy, as a guest's are.
 	near, far := net.Pipe()
-	go g.relay(far, up, pass)
+	go g.relay(far, up, &flow{permit: pass})
 	return near, nil
 }
 

@@ -26,8 +26,8 @@ func FuzzDNSQuery(f *testing.F) {
 	f.Fuzz(func(t *testing.T, query []byte) {
 		w := echoWorld()
 		g.Resolver = w
-		for _, reply := range g.answer(t.Context(), query) {
-			if err := new(dnsmessage.Message).Unpack(reply); err != nil || len(reply) > 512 {
+		for _, reply := range g.answerDatagram(t.Context(), query) {
+			if err := new(dnsmessage.Message).Unpack(reply); err != nil || len(reply) > maxQuery {
 				t.Fatalf("a reply of %d bytes: %v", len(reply), err)
 			}
 		}
@@ -49,14 +49,14 @@ func FuzzClientStream(f *testing.F) {
 	const good = "api.example.com"
 	f.Add(clientHello(good))
 	f.Add(get(good) + "POST / HTTP/1.1\r\nHost: " + good + "\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n" + get("b.example"))
-	g, _ := newGateway(Config{Dialer: &world{}, Resolver: &world{}})
+	g, _ := newGateway(Config{Policy: allow(good), Dialer: &world{}, Resolver: &world{}})
 	f.Fuzz(func(t *testing.T, sent string) {
 		var received bytes.Buffer
 		limit := &io.LimitedReader{R: strings.NewReader(sent), N: int64(len(sent))}
 		declined := make(chan bool)
 		close(declined)
 		in := inspector{
-			gateway: g, permit: permit{port: httpPort, names: []string{good}, byName: true}, switched: declined,
+			gateway: g, flow: &flow{permit: permit{port: httpPort, names: []string{good}, byName: true}}, switched: declined,
 			up: upstream{conn: sinkConn{received: &received}}, limit: limit, client: bufio.NewReaderSize(limit, maxRequestLine),
 		}
 		_ = in.forward()

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/miekg/dns"
 	"golang.org/x/net/dns/dnsmessage"
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -67,6 +68,13 @@ func (w *world) LookupNetIP(_ context.Context, _, host string) (addrs []netip.Ad
 		return nil, &net.DNSError{Err: "no such host", Name: host, IsNotFound: true}
 	}
 	return addrs, nil
+}
+
+func (w *world) LookupRecords(_ context.Context, name string, _ uint16) ([]dns.RR, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.lookups = append(w.lookups, name)
+	return nil, nil
 }
 
 func (w *world) DialContext(_ context.Context, _, address string) (net.Conn, error) {

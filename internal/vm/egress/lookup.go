@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"strings"
 	"time"
@@ -29,7 +28,7 @@ func (g *gateway) lookup(ctx context.Context, text string) (route, error) {
 		return route{}, g.enforce(subject{Protocol: "dns", Name: text}, policy.Deny("not a host name"))
 	}
 	about := subject{Protocol: "dns", Name: name}
-	if err := g.enforce(about, g.rules.Decide(policy.Destination{Name: name})); err != nil {
+	if err := g.enforce(about, g.rules().Decide(policy.Destination{Name: name})); err != nil {
 		return route{}, fmt.Errorf("%s: %w", name, err)
 	}
 	if name == HostName {
@@ -42,7 +41,7 @@ func (g *gateway) lookup(ctx context.Context, text string) (route, error) {
 	r := route{name: name}
 	var refusal error
 	for _, addr := range addrs {
-		if v := g.rules.Decide(policy.Destination{Name: name, Addr: addr}); v.Allowed {
+		if v := g.rules().Decide(policy.Destination{Name: name, Addr: addr}); v.Allowed {
 			r.targets = append(r.targets, addr)
 		} else {
 			about.Address = addr.String()
@@ -56,8 +55,19 @@ func (g *gateway) lookup(ctx context.Context, text string) (route, error) {
 	return r, nil
 }
 
-// resolve returns neither addresses nor an error for a name left to a proxy.
 func (g *gateway) resolve(ctx context.Context, name string) ([]netip.Addr, error) {
+	return ask(ctx, g, name, func(ctx context.Context) ([]netip.Addr, error) {
+		addrs, err := g.Resolver.LookupNetIP(ctx, "ip", name)
+		if err == nil && len(addrs) == 0 {
+			err = notFound(name)
+		}
+		return limitAnswers(addrs), err
+	})
+}
+
+// ask bounds a question to the host's resolver. For a name that can be left to a
+// proxy, a failure gives neither answers nor an error.
+func ask[T any](ctx context.Context, g *gateway, name string, question func(context.Context) ([]T, error)) ([]T, error) {
 	// A name with no dot would be completed by the proxy's search list, unseen.
 	optional := g.proxied(route{name: name}) && strings.Contains(name, ".")
 	timeout := lookupTimeout
@@ -69,13 +79,10 @@ func (g *gateway) resolve(ctx context.Context, name string) ([]netip.Addr, error
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	addrs, err := g.Resolver.LookupNetIP(ctx, "ip", name)
-	if err == nil && len(addrs) == 0 {
-		err = &net.DNSError{Err: "no such host", Name: name, IsNotFound: true}
-	}
+	answers, err := question(ctx)
 	if err == nil {
 		g.resolverAnswered.Store(true)
-		return limitAnswers(addrs), nil
+		return answers, nil
 	}
 	if !optional {
 		return nil, err
@@ -128,7 +135,7 @@ func (g *gateway) lookUpListedNames(ctx context.Context) {
 	defer cancel()
 	var group errgroup.Group
 	group.SetLimit(maxLookups)
-	for _, listed := range g.rules.Names() {
+	for _, listed := range g.rules().Names() {
 		if ctx.Err() != nil {
 			continue
 		}

@@ -18,7 +18,7 @@ const maxRequestLine = 8 << 10
 // relay carries one connection until both directions have ended, and closes both
 // sides. When either fails, both are reset, so that a cut stream never passes
 // for a whole one.
-func (g *gateway) relay(guest net.Conn, up upstream, p permit) {
+func (g *gateway) relay(guest net.Conn, up upstream, f *flow) {
 	defer guest.Close()
 	defer up.conn.Close()
 	finish := func(to net.Conn, err error) {
@@ -35,12 +35,12 @@ func (g *gateway) relay(guest net.Conn, up upstream, p permit) {
 		defer close(replied)
 		finish(guest, copyReplies(guest, up.conn, switched))
 	}()
-	if !p.byName && up.webProxy == nil {
+	if !f.permit.byName && up.webProxy == nil {
 		_, err := io.Copy(up.conn, guest)
 		finish(up.conn, err)
 	} else {
 		limit := &io.LimitedReader{R: guest, N: math.MaxInt64}
-		in := inspector{gateway: g, permit: p, up: up, limit: limit, switched: switched, client: bufio.NewReaderSize(limit, maxRequestLine)}
+		in := inspector{gateway: g, flow: f, up: up, limit: limit, switched: switched, client: bufio.NewReaderSize(limit, maxRequestLine)}
 		finish(up.conn, in.forward())
 	}
 	<-replied
@@ -74,7 +74,7 @@ func copyReplies(guest io.Writer, server io.Reader, switched chan<- bool) error 
 // inspector passes a client's bytes on only when they are for an allowed name.
 type inspector struct {
 	*gateway
-	permit   permit
+	*flow
 	up       upstream
 	client   *bufio.Reader
 	limit    *io.LimitedReader // beneath client
@@ -112,7 +112,7 @@ func (in *inspector) forward() error {
 
 func (in *inspector) allows(text string) bool {
 	name, ok := policy.CanonicalName(text)
-	return ok && slices.Contains(in.permit.names, name)
+	return ok && slices.Contains(in.permit.names, name) && in.Control.use(in.flow, name)
 }
 
 // note records traffic for an allowed name other than the one already recorded.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
 	"sync"
 	"time"
@@ -115,27 +116,41 @@ func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, ope
 		return
 	}
 	defer open.remove()
-	p, err := g.authorize(g.routesTo(ctx, addr), addr, id.LocalPort)
-	var up upstream
-	if err == nil {
-		up, err = g.connect(ctx, p)
+	if addr.As4() == wire.GatewayIP && id.LocalPort == dnsPort {
+		carry(ctx, request, func(guest net.Conn) { g.serveDNSStream(ctx, guest) }, func() {})
+		return
 	}
+	p, err := g.authorize(g.routesTo(ctx, addr), addr, id.LocalPort)
 	if err != nil {
 		request.Complete(true)
 		return
 	}
-	var events waiter.Queue
-	endpoint, failure := request.CreateEndpoint(&events)
-	request.Complete(failure != nil)
-	if failure != nil {
-		up.conn.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	f := &flow{permit: p, revoke: func(reason string) {
+		g.audit.admit(p.about, policy.Deny("closed by a change of policy: "+reason))
+		cancel()
+	}}
+	defer g.Control.add(f)()
+	up, err := g.connect(ctx, p)
+	if err != nil {
+		request.Complete(true)
 		return
 	}
-	g.carry(ctx, guestConn{gonet.NewTCPConn(&events, endpoint), endpoint}, &events, up, p)
+	carry(ctx, request, func(guest net.Conn) { g.relay(guest, up, f) }, func() { reset(up.conn) })
 }
 
-// carry relays a connection, and returns once the stack holds nothing of it.
-func (g *gateway) carry(ctx context.Context, guest guestConn, events *waiter.Queue, up upstream, p permit) {
+// carry completes a handshake and serves the connection. It returns once the stack
+// holds nothing of it. interrupt is called if the connection ends before serve does.
+func carry(ctx context.Context, request *tcp.ForwarderRequest, serve func(guest net.Conn), interrupt func()) {
+	events := new(waiter.Queue)
+	endpoint, failure := request.CreateEndpoint(events)
+	request.Complete(failure != nil)
+	if failure != nil {
+		interrupt()
+		return
+	}
+	guest := guestConn{gonet.NewTCPConn(events, endpoint), endpoint}
 	defer guest.endpoint.Abort()
 	guest.endpoint.SocketOptions().SetKeepAlive(true)
 	entry, changed := waiter.NewChannelEntry(waiter.EventHUp | waiter.EventErr)
@@ -144,7 +159,7 @@ func (g *gateway) carry(ctx context.Context, guest guestConn, events *waiter.Que
 	relayed := make(chan struct{})
 	go func() {
 		defer close(relayed)
-		g.relay(guest, up, p)
+		serve(guest)
 	}()
 	var deadline <-chan time.Time
 	for relaying := relayed; ; {
@@ -152,7 +167,7 @@ func (g *gateway) carry(ctx context.Context, guest guestConn, events *waiter.Que
 		if state == tcp.StateError || ctx.Err() != nil {
 			// The relay may be waiting for a server that neither reads nor writes.
 			guest.endpoint.Abort()
-			reset(up.conn)
+			interrupt()
 			<-relayed
 			return
 		}
