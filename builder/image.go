@@ -73,7 +73,7 @@ func (j *job) writeImage(ctx context.Context, dest string, opts ImageOptions) (*
 		return j.withClone(ctx, "export", spec, func(c *clone) (err error) {
 			layer, err = gzipLayer(filepath.Join(j.work.Path, "layer"), func(w io.Writer) error {
 				// With its processes ended, no file changes while it is read.
-				if err := c.Flush(ctx); err != nil {
+				if err := c.Flush(ctx, 0, 0); err != nil {
 					return c.explain(err)
 				}
 				return c.explain(c.ExportRoot(ctx, w))

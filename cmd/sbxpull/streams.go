@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest/terminal"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
 // As in a shell.
@@ -101,7 +102,8 @@ func isNull(f *os.File) bool {
 
 // sandboxFailure keeps our failures apart from the command's own statuses.
 func sandboxFailure(err error) error {
-	if _, coded := errors.AsType[*cli.ExitError](err); err == nil || coded || errors.Is(err, host.ErrInvalidOption) {
+	_, fromGuest := errors.AsType[*wire.Failure](err)
+	if _, coded := errors.AsType[*cli.ExitError](err); err == nil || coded || errors.Is(err, host.ErrInvalidOption) && !fromGuest {
 		return err
 	}
 	return &cli.ExitError{Code: cli.ExitSandbox, Err: err}

@@ -89,5 +89,9 @@ func (c *Client) Prepare(ctx context.Context, p wire.Prepare) error {
 	return c.call(ctx, wire.OpPrepare, &p, nil)
 }
 
-// Flush ends the guest's processes and leaves its drives whole.
-func (c *Client) Flush(ctx context.Context) error { return c.call(ctx, wire.OpFlush, nil, nil) }
+// Flush ends the guest's processes and leaves its drives whole. If signal is not
+// zero, the recipe's start command is first sent that, and has grace in which to
+// end. An agent without wire.CapFlushSignal skips that step.
+func (c *Client) Flush(ctx context.Context, signal syscall.Signal, grace time.Duration) error {
+	return c.call(ctx, wire.OpFlush, &wire.Flush{Signal: int(signal), Grace: grace}, nil)
+}

@@ -113,6 +113,6 @@ func (r vmRunner) afterFailure(ctx context.Context, m *machine.Machine, j job) {
 	if j.state != "" {
 		ctx, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
-		_ = m.Guest.Flush(ctx) // the journal keeps the drive whole regardless
+		_ = m.Guest.Flush(ctx, 0, 0) // the journal keeps the drive whole regardless
 	}
 }

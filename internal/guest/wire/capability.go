@@ -1,5 +1,8 @@
 package wire
 
+// CapFlushSignal is the capability of Flush.Signal.
+const CapFlushSignal = "flush.signal"
+
 // Capabilities lists all that this build's agent and supervisor know: each
 // operation, and each field that is newer than its operation.
 func Capabilities() []string {

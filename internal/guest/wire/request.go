@@ -2,6 +2,7 @@ package wire
 
 import (
 	"fmt"
+	"time"
 )
 
 // Op is the first byte of a request. A record follows where one is named.
@@ -19,7 +20,7 @@ const (
 	OpExport                // Export; entries follow
 	OpImport                // Import; the host sends entries
 	OpLookup                // Lookup -> Account
-	OpFlush                 // end every process and put the drives in order
+	OpFlush                 // Flush: end every process and put the drives in order
 	opEnd
 )
 
@@ -145,6 +146,17 @@ func (e *Exit) fields(c *codec) {
 	number(c, &e.Code)
 	flag(c, &e.OutOfMemory)
 	flag(c, &e.DiskFull)
+}
+
+// Flush may first ask the recipe's start command to end, and wait for it.
+type Flush struct {
+	Signal int // or 0
+	Grace  time.Duration
+}
+
+func (f *Flush) fields(c *codec) {
+	number(c, &f.Signal)
+	number(c, &f.Grace)
 }
 
 // Dial connects to a TCP port on the guest's loopback.

@@ -189,7 +189,7 @@ func (s *supervisor) tearDown() {
 	if s.hasState && s.machine.Err() == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
 		defer cancel()
-		if err := s.machine.Guest.Flush(ctx); err != nil {
+		if err := s.machine.Guest.Flush(ctx, 0, 0); err != nil {
 			s.endErr = fmt.Errorf("the sandbox was stopped, but its state volume may lack the last writes: %w", err)
 			// A time-to-live or a signal has no caller to tell. The guest's own words may hold a secret.
 			record{Info: s.record.Info}.recordFailure(s.spec.Dirs, "its state volume was not flushed, and may lack the last writes")
