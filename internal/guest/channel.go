@@ -27,8 +27,8 @@ func NewChannel(conn io.ReadWriteCloser) *Channel {
 }
 
 // Open is the channel's Opener.
-func (ch *Channel) Open(_ context.Context, request []byte) (wire.Conn, error) {
-	stream, err := ch.session.Open(request)
+func (ch *Channel) Open(ctx context.Context, request []byte) (wire.Conn, error) {
+	stream, err := ch.session.Open(ctx, request)
 	if err != nil {
 		return nil, err
 	}
@@ -44,7 +44,7 @@ func (ch *Channel) Network(ctx context.Context) (io.ReadWriteCloser, error) {
 // disks are flushed, and nothing is in flight in either direction.
 func (ch *Channel) Quiesce(ctx context.Context) error {
 	ch.session.AbortStreams(nil)
-	stream, err := ch.session.Open(wire.Request(wire.OpQuiesce, nil))
+	stream, err := ch.session.Open(ctx, wire.Request(wire.OpQuiesce, nil))
 	if err != nil {
 		return err
 	}

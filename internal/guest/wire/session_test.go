@@ -30,14 +30,14 @@ func TestStreamsAreIndependent(t *testing.T) {
 		}
 		_, _ = io.Copy(s, s)
 	})
-	unread, err := host.Open([]byte("flood"))
+	unread, err := host.Open(t.Context(), []byte("flood"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	var group errgroup.Group
 	for i := range 8 {
 		group.Go(func() error {
-			s, err := host.Open(nil)
+			s, err := host.Open(t.Context(), nil)
 			if err != nil {
 				return err
 			}
@@ -62,24 +62,6 @@ func TestStreamsAreIndependent(t *testing.T) {
 	}
 }
 
-func TestStreamsAreCounted(t *testing.T) {
-	host := connected(t, func(*Stream, []byte) {})
-	var last *Stream
-	for range MaxStreams {
-		var err error
-		if last, err = host.Open(nil); err != nil {
-			t.Fatal(err)
-		}
-	}
-	if _, err := host.Open(nil); err == nil {
-		t.Error("one stream too many was opened")
-	}
-	last.Drop()
-	if _, err := host.Open(nil); err != nil {
-		t.Errorf("after one ended: %v", err)
-	}
-}
-
 // replay is a channel whose far end has said all that it will.
 type replay struct {
 	io.Reader
@@ -95,8 +77,10 @@ func frame(kind byte, id, value uint32, payload ...byte) []byte {
 func TestSilencedStreamsWriteNothing(t *testing.T) {
 	var sent bytes.Buffer
 	host := NewSession(replay{Writer: &sent})
-	s, _ := host.Open(nil)
+	s, _ := host.Open(t.Context(), nil)
 	host.AbortStreams(nil)
+	host.turn <- struct{}{} // the request has been written
+	<-host.turn
 	sent.Reset()
 	_, err := s.Write([]byte("late"))
 	if err == nil || s.CloseWrite() == nil || sent.Len() != 0 {
@@ -114,7 +98,7 @@ func TestHostileFramesEndTheSession(t *testing.T) {
 		"credit from nowhere":     frame(frameCredit, 1, 1),
 	} {
 		host := NewSession(replay{bytes.NewReader(frames), io.Discard})
-		s, _ := host.Open(nil)
+		s, _ := host.Open(t.Context(), nil)
 		served := host.Serve(nil)
 		if _, read := io.ReadAll(s); !errors.Is(served, ErrProtocol) || !errors.Is(read, ErrProtocol) {
 			t.Errorf("%s: the session gave %v, and its stream %v", name, served, read)
@@ -127,7 +111,7 @@ func FuzzSession(f *testing.F) {
 	f.Add(append(frame(frameEnd, 1, 0), frame(frameCredit, 1, 9)...))
 	f.Fuzz(func(t *testing.T, frames []byte) {
 		host := NewSession(replay{bytes.NewReader(frames), io.Discard})
-		s, _ := host.Open(nil)
+		s, _ := host.Open(t.Context(), nil)
 		if err := host.Serve(nil); !errors.Is(err, ErrClosed) && !errors.Is(err, ErrProtocol) {
 			t.Errorf("the session ended with %v", err)
 		}

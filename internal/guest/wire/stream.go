@@ -17,6 +17,8 @@ type Conn interface {
 type Stream struct {
 	session *Session
 	id      uint32
+	class   class
+	closed  chan struct{} // once either side has closed both directions
 
 	mu       sync.Mutex
 	changed  sync.Cond
@@ -79,7 +81,7 @@ func (s *Stream) CloseWrite() error {
 // not wait for the channel, which a hostile peer may have stopped reading.
 func (s *Stream) Close() error {
 	s.abort(io.ErrClosedPipe)
-	go s.session.write(s, frameClose, 0, nil) //nolint:errcheck // an ended session needs no close
+	go s.session.writeClose(s)
 	return nil
 }
 
@@ -88,6 +90,10 @@ func (s *Stream) Drop() {
 	s.session.forget(s)
 	s.abort(io.ErrClosedPipe)
 }
+
+// Closed is closed once either side has closed the stream, or the session has
+// ended. What had arrived by then can still be read.
+func (s *Stream) Closed() <-chan struct{} { return s.closed }
 
 func (s *Stream) abort(cause error) { s.end(cause, cause) }
 
@@ -100,6 +106,13 @@ func (s *Stream) end(readErr, writeErr error) {
 	}
 	if s.writeErr == nil {
 		s.writeErr = writeErr
+	}
+	if readErr != nil && writeErr != nil {
+		select {
+		case <-s.closed:
+		default:
+			close(s.closed)
+		}
 	}
 	s.changed.Broadcast()
 }
