@@ -19,6 +19,8 @@ type Template struct {
 	Digest string `json:"digest"`
 	// Cached says that it was whole already.
 	Cached bool `json:"cached"`
+	// Previous is the digest that the tag named on this host before, if the tag has moved.
+	Previous string `json:"previous,omitempty"`
 	// Stale says that the store could not be reached, so this is what the tag
 	// named when it last could.
 	Stale bool `json:"stale,omitempty"`
@@ -41,7 +43,7 @@ func (h *Host) Pull(ctx context.Context, ref string) (*Template, error) {
 
 func describeLease(ref string, lease *cache.Lease, stale bool) *Template {
 	return &Template{
-		Ref: ref, Digest: lease.Digest, Cached: lease.Cached, Stale: stale,
+		Ref: ref, Digest: lease.Digest, Cached: lease.Cached, Previous: lease.Previous, Stale: stale,
 		Downloaded: lease.Downloaded, Config: lease.Bundle.Config,
 	}
 }

@@ -38,6 +38,8 @@ func printPulled(w io.Writer, t *host.Template) {
 	state := "downloaded " + units.FormatSize(t.Downloaded)
 	if t.Stale {
 		state = "from the cache: the store was not reached"
+	} else if t.Cached && t.Previous != "" {
+		state = fmt.Sprintf("already cached; the tag moved from %.19s", t.Previous)
 	} else if t.Cached {
 		state = "up to date"
 	}

@@ -50,6 +50,8 @@ type Lease struct {
 	// Cached says that the template was whole on the host already, and Resolved
 	// that the store was asked what the reference names.
 	Cached, Resolved bool
+	// Previous is what the tag named on this host before, if that was another template.
+	Previous string
 	// Lazy says that the memory and the rootfs are served on demand. Restore
 	// them with vmm.Restore.SmallPages.
 	Lazy bool
@@ -103,7 +105,9 @@ func (a *acquisition) run(ctx context.Context) (*Lease, error) {
 	// The local store is as near as the cache, and a digest never moves.
 	if a.opts.Offline || a.ref.Digest != "" || !a.ref.IsLocal() && !a.opts.Refresh {
 		var e *entry
-		if e, refusal = a.recall(); e != nil {
+		if e, refusal = a.recall(); e != nil && a.pruned(ctx, e) {
+			e.close()
+		} else if e != nil {
 			lease, err := a.lease(ctx, e)
 			// A half-pulled build may have been pruned since.
 			if !errors.Is(err, registry.ErrNotFound) {
@@ -120,6 +124,9 @@ func (a *acquisition) run(ctx context.Context) (*Lease, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if a.opts.Lazy {
+		e.markSeen()
 	}
 	lease, err := a.lease(ctx, e)
 	if err != nil {
@@ -195,7 +202,7 @@ func (a *acquisition) resolve(ctx context.Context) (*entry, error) {
 			e.close()
 		}
 	}
-	return e, explainFullDisk(err)
+	return e, a.cache.explainFullDisk(err)
 }
 
 // Choose returns the first variant that accept takes. If there is none, it
@@ -218,6 +225,9 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 		Bundle: *e.bundle(), Digest: string(e.manifest.Digest),
 		HotFile: e.path(hotFile), SpareDir: e.path(spareDir), Hold: e.hold,
 	}
+	if previous := a.cache.recall(a.ref); a.ref.Digest == "" && previous != e.manifest.Digest {
+		lease.Previous = string(previous)
+	}
 	e.touch()
 	var err error
 	if lease.Cached, err = e.usable(ctx, a.opts.Log); err == nil && !lease.Cached {
@@ -232,6 +242,9 @@ func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 	}
 	if err != nil {
 		lease.Close()
+		if errors.Is(err, errNoRoom) {
+			e.dropIfEmpty()
+		}
 		return nil, err
 	}
 	return lease, nil

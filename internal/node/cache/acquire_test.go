@@ -33,6 +33,14 @@ func TestCachedTagNeedsNoStoreUntilRefreshed(t *testing.T) {
 	}
 	n.get(ref, cache.Options{Refresh: true}, next)
 
+	for _, move := range [][2]*snapshottest.Template{{next, old}, {old, next}} { // rolled back, and forward again
+		before, tpl := n.get(ref, cache.Options{Refresh: true}, move[0]), move[1]
+		publish(t, ref, tpl)
+		if l := n.get(ref, cache.Options{Refresh: true}, tpl); before.Previous != "" || !l.Cached || l.Previous != before.Digest {
+			t.Errorf("after %+v: %+v", before, l)
+		}
+	}
+
 	check(os.RemoveAll(storeDir(ref)))
 	if err := n.failure(ref, cache.Options{Refresh: true}); !errors.Is(err, registry.ErrNotFound) {
 		t.Errorf("got %v", err)

@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
@@ -68,11 +69,11 @@ func (e *entry) take(bundle *snapshotfmt.Bundle) error {
 			continue
 		}
 		if err := sparse.Copy(to, from); err != nil {
-			return err
+			return errors.Join(err, e.empty())
 		}
 	}
 	if err := e.openToVMMs(); err != nil {
 		return err
 	}
-	return e.markWhole(false)
+	return e.markWhole(wholeState{Unflushed: bootID(), Hashed: true})
 }

@@ -2,6 +2,9 @@ package cache
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"log/slog"
 	"os"
 	"slices"
 
@@ -52,4 +55,83 @@ func commonPackBytes(a, b *snapshotfmt.Manifest) (size int64) {
 		}
 	}
 	return size
+}
+
+// vetLenders hashes the entries that the plan draws on, since a lazy start
+// serves their pages before the result can be checked. Each is hashed once in its
+// life. If one fails, the plan is made again with none.
+func (e *entry) vetLenders(ctx context.Context, log *slog.Logger) error {
+	err := e.locked(ctx, func() error {
+		var p plan
+		if !readJSON(e.path(planFile), &p) || p.Hashed || len(p.Shared)+len(p.Seeds) == 0 {
+			return nil
+		}
+		digests, err := e.cache.digests()
+		if err != nil {
+			return err
+		}
+		shared, seeds := p.Shared, len(p.Seeds)
+		for _, d := range digests {
+			lender, err := e.cache.openEntry(d)
+			if err != nil {
+				continue
+			}
+			rest := slices.DeleteFunc(slices.Clone(shared), func(name string) bool { return e.shares(name, lender) })
+			isSeed := slices.Contains(p.Seeds, d)
+			if (isSeed || len(rest) < len(shared)) && lender.hashed(ctx, log) {
+				if shared = rest; isSeed {
+					seeds--
+				}
+			}
+			lender.close()
+		}
+		if p.Hashed = len(shared)+seeds == 0; p.Hashed {
+			return writeJSON(e.path(planFile), p)
+		}
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		return e.empty()
+	})
+	if err != nil {
+		return err
+	}
+	return e.prepare(ctx, nil)
+}
+
+func (e *entry) shares(name string, other *entry) bool {
+	ours, err := os.Stat(e.path(name))
+	theirs, theirErr := os.Stat(other.path(name))
+	return err == nil && theirErr == nil && os.SameFile(ours, theirs) &&
+		e.manifest.Template.Files[name] == other.manifest.Template.Files[name]
+}
+
+// hashed reports whether the entry is whole and its files match its config. It
+// empties one whose files do not.
+func (e *entry) hashed(ctx context.Context, log *slog.Logger) (sound bool) {
+	if !e.whole() {
+		return false
+	}
+	err := e.locked(ctx, func() error {
+		var state wholeState
+		if !e.whole() || !readJSON(e.path(wholeFile), &state) {
+			return nil
+		}
+		if sound = state.Hashed; sound {
+			return nil
+		}
+		err := e.bundle().Verify(ctx)
+		if errors.Is(err, snapshotfmt.ErrCorrupt) {
+			return errors.Join(err, e.empty())
+		}
+		if sound = err == nil; !sound {
+			return err
+		}
+		state.Hashed = true
+		return writeJSON(e.path(wholeFile), state)
+	})
+	if err != nil && ctx.Err() == nil {
+		log.Warn("hashing the cached copy of "+e.manifest.Template.Name, "error", err)
+	}
+	return sound
 }

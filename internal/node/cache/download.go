@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"syscall"
 
 	"github.com/opencontainers/go-digest"
 
@@ -27,6 +26,8 @@ type plan struct {
 	Shared []string `json:"shared,omitempty"`
 	// Seeds are the entries to copy pages from.
 	Seeds []digest.Digest `json:"seeds,omitempty"`
+	// Hashed says that all of those were hashed against their configs.
+	Hashed bool `json:"hashed,omitempty"`
 }
 
 // errStartAgain means that what had arrived was dropped.
@@ -150,7 +151,8 @@ func (d *download) finish(ctx context.Context) error {
 	}
 	// Downloaded bytes have been verified; those from other entries have not.
 	var damage error
-	if len(d.plan.Shared)+len(d.plan.Seeds) > 0 && !e.whole() {
+	borrowed := len(d.plan.Shared)+len(d.plan.Seeds) > 0
+	if borrowed && !e.whole() {
 		if damage = e.bundle().Verify(ctx); damage != nil && !errors.Is(damage, snapshotfmt.ErrCorrupt) {
 			return damage
 		}
@@ -164,7 +166,7 @@ func (d *download) finish(ctx context.Context) error {
 		case damage != nil:
 			return errors.Join(fmt.Errorf("%w, since a template that it drew on is damaged (run sbxpull cache verify): %w", errStartAgain, damage), e.empty())
 		}
-		return e.markWhole(false)
+		return e.markWhole(wholeState{Unflushed: bootID(), Hashed: borrowed})
 	})
 }
 
@@ -194,19 +196,24 @@ func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (
 		if err = e.prepare(ctx, reuse); err != nil {
 			break
 		}
+		var room *os.File
+		if room, err = e.reserve(ctx); err != nil {
+			break
+		}
 		var d *download
 		if d, err = e.startDownload(ctx, store, snapshotfmt.UnpackOptions{Progress: opts.Progress}); err == nil {
 			err = d.finish(ctx)
 			downloaded += d.Downloaded() + d.source.indexRead.Load()
 			d.close()
 		}
+		room.Close()
 		if !errors.Is(err, errStartAgain) {
 			break
 		}
 		opts.Log.Warn(err.Error())
 	}
 	if err != nil {
-		return downloaded, explainFullDisk(err)
+		return downloaded, e.cache.explainFullDisk(err)
 	}
 	e.afterPull(opts.Log)
 	return downloaded, nil
@@ -214,17 +221,13 @@ func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (
 
 // afterPull does what can wait until an entry is whole, and can fail harmlessly.
 func (e *entry) afterPull(log *slog.Logger) {
-	if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
-		log.Warn("making a spare scratch disk", "error", err)
+	// Spares only save time, so they do not get the last of the disk.
+	if free, err := e.cache.free(); err != nil || free > 4*e.manifest.Template.Files[snapshotfmt.FileScratch].Data+headroom {
+		if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
+			log.Warn("making a spare scratch disk", "error", err)
+		}
 	}
 	e.cache.trim(log)
-}
-
-func explainFullDisk(err error) error {
-	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		return fmt.Errorf("%w: free some space, as with sbxpull gc, and pull again (what has arrived is kept)", err)
-	}
-	return err
 }
 
 // writeHot also reads the index, and so leaves it in the entry.

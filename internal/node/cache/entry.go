@@ -26,6 +26,7 @@ const (
 	wholeFile     = "whole.json" // exists once the four files are complete
 	planFile      = "plan.json"  // exists until then, with the journal
 	journalFile   = "journal"
+	seenFile      = "seen" // touched when the store last had an unfinished entry's manifest
 	signaturesDir = "signatures"
 	spareDir      = "spare"
 	fillLock      = "fill.lock"  // held while downloading
@@ -103,6 +104,9 @@ type wholeState struct {
 	// Unflushed is the boot in which the files were written, until they are known
 	// to be on disk. In another boot they are hashed before they are used.
 	Unflushed string `json:"unflushed,omitempty"`
+	// Hashed says that the files were compared with the config. Verified frames
+	// do not show that: a config can claim another template's file.
+	Hashed bool `json:"hashed,omitempty"`
 }
 
 type stamp struct {
@@ -156,16 +160,13 @@ func (e *entry) usable(ctx context.Context, log *slog.Logger) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	return true, e.markWhole(true)
+	return true, e.markWhole(wholeState{Hashed: true})
 }
 
-// markWhole needs the state lock.
-func (e *entry) markWhole(flush bool) (err error) {
-	var state wholeState
-	if flush {
+// markWhole flushes the files, unless state says otherwise. It needs the state lock.
+func (e *entry) markWhole(state wholeState) (err error) {
+	if state.Unflushed == "" {
 		err = e.flush()
-	} else {
-		state.Unflushed = bootID()
 	}
 	if err == nil {
 		state.Stamps, err = e.stamps()
@@ -199,10 +200,10 @@ func (e *entry) makeDurable(ctx context.Context) error {
 		return nil
 	}
 	return e.locked(ctx, func() error {
-		if !e.whole() {
+		if !e.whole() || !readJSON(e.path(wholeFile), &state) {
 			return nil
 		}
-		return e.markWhole(true)
+		return e.markWhole(wholeState{Hashed: state.Hashed})
 	})
 }
 

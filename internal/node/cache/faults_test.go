@@ -94,15 +94,13 @@ func TestCredentialsThatExpireInMidPull(t *testing.T) {
 }
 
 func TestFullDiskInMidPull(t *testing.T) {
-	dir := t.TempDir()
-	if err := syscall.Mount("tmpfs", dir, "tmpfs", 0, "size=12m"); err != nil {
-		t.Skipf("a small filesystem takes root: %v", err)
-	}
-	t.Cleanup(func() { check(syscall.Unmount(dir, syscall.MNT_DETACH)) })
+	dir := smallDisk(t, "12m")
 	u, ballast := newUpgrade(t, dir), filepath.Join(dir, "ballast")
-	check(os.WriteFile(ballast, make([]byte, 7<<20), 0o600))
 	var arrived int64
-	err := u.failure(u.ref, cache.Options{Refresh: true, Progress: func(done, _ int64) { arrived = done }})
+	err := u.failure(u.ref, cache.Options{Refresh: true, Progress: func(done, _ int64) {
+		arrived = done
+		fillUp(ballast)
+	}})
 	if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), "sbxpull gc") || arrived == 0 {
 		t.Errorf("got %v after %d bytes", err, arrived)
 	}

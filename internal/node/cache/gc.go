@@ -22,7 +22,7 @@ import (
 const abandonedAfter = 24 * time.Hour
 
 // GCOptions say what to remove, beyond templates that no reference names any
-// more and pulls that were abandoned.
+// more and pulls that were abandoned or have filled the disk.
 type GCOptions struct {
 	// MaxSize evicts the least recently used down to this size. Zero is the
 	// configured one.
@@ -52,10 +52,12 @@ func (c *Cache) GC(opts GCOptions) (GCResult, error) {
 		return GCResult{}, err
 	}
 	result, before := GCResult{Removed: []Info{}}, totalSize(kept)
+	free, err := c.free()
+	diskFull := err == nil && free < headroom
 	garbage := func(info Info) bool {
 		useless := len(info.Refs) == 0
 		if !info.Whole {
-			useless = time.Since(info.LastUsed) > abandonedAfter
+			useless = diskFull || time.Since(info.LastUsed) > abandonedAfter
 		}
 		return opts.All || useless && !opts.onlySize
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 
@@ -46,6 +47,15 @@ func (a *acquisition) serveLazily(ctx context.Context, e *entry, lease *Lease) e
 	if err == nil {
 		err = e.prepare(ctx, a.opts.trusts)
 	}
+	if err == nil && !a.opts.NoFill && !e.place().Running() {
+		var room *os.File
+		if room, err = e.reserve(ctx); err == nil {
+			room.Close() // the server reserves it again, when it begins to fill
+		}
+	}
+	if err == nil {
+		err = e.vetLenders(ctx, a.opts.Log)
+	}
 	var spec []byte
 	if err == nil {
 		spec, err = json.Marshal(serverSpec{e.cache.dirs, e.cache.config, a.ref, e.manifest.Digest})
@@ -59,11 +69,39 @@ func (a *acquisition) serveLazily(ctx context.Context, e *entry, lease *Lease) e
 		return errNoLazy
 	}
 	if err != nil {
-		return explainFullDisk(err)
+		return e.cache.explainFullDisk(err)
 	}
 	lease.Lazy, lease.Bundle = true, e.place().Bundle(lease.Bundle)
 	return nil
 }
+
+// pruned reports whether the store has dropped a template that has not all
+// arrived, whose sandboxes would then die at their first miss. A store that does
+// not answer at once gets the benefit of the doubt.
+func (a *acquisition) pruned(ctx context.Context, e *entry) bool {
+	if _, err := os.Stat(e.path(wholeFile)); err == nil || !a.opts.Lazy || a.opts.Offline {
+		return false
+	}
+	// A burst of clones asks once.
+	if seen, err := os.Stat(e.path(seenFile)); err == nil && time.Since(seen.ModTime()) < 10*time.Second && e.place().Running() {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	opts := a.cache.config.Registry(a.cache.dirs, nil)
+	opts.Attempts = 1
+	store, err := registry.Open(ctx, a.ref, opts)
+	if err == nil {
+		_, err = store.Origin().ReadManifest(ctx, string(e.manifest.Digest))
+	}
+	if errors.Is(err, registry.ErrNotFound) {
+		return true
+	}
+	e.markSeen()
+	return false
+}
+
+func (e *entry) markSeen() { _ = os.WriteFile(e.path(seenFile), nil, 0o600) } // at worst the store is asked again
 
 func serverMain() int {
 	var spec serverSpec
@@ -107,7 +145,7 @@ type lazyPages struct{ *download }
 func (p lazyPages) Bundle() *snapshotfmt.Bundle { return p.entry.bundle() }
 
 func (p lazyPages) Fetch(ctx context.Context, name string, offset, length int64) error {
-	return explainFullDisk(p.source.retryFromOrigin(func() error { return p.download.Fetch(ctx, name, offset, length) }))
+	return p.entry.cache.explainFullDisk(p.source.retryFromOrigin(func() error { return p.download.Fetch(ctx, name, offset, length) }))
 }
 
 func (p lazyPages) Fill(ctx context.Context) error {
@@ -116,6 +154,11 @@ func (p lazyPages) Fill(ctx context.Context) error {
 		return err
 	}
 	defer unlock.Close()
+	room, err := p.entry.reserve(ctx)
+	if err != nil {
+		return err
+	}
+	defer room.Close()
 	if err := p.finish(ctx); errors.Is(err, errStartAgain) {
 		return fmt.Errorf("%w: %w", lazyfs.ErrUnsound, err)
 	} else if err != nil {

@@ -2,6 +2,7 @@ package cache_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -216,5 +217,57 @@ func TestPrefetchReadsTheHotSetIntoThePageCache(t *testing.T) {
 	prefetch.Hot(lease.Bundle, lease.HotFile)
 	if hot, cold := pagesCached(tpl.Hot[0]), pagesCached(snapshotfmt.Extent{Page: 512, Count: 256}); hot != tpl.Hot[0].Count || cold > 0 {
 		t.Errorf("%d hot pages and %d cold ones are cached", hot, cold)
+	}
+}
+
+func TestLazyStartServesNoPageOfADamagedTemplate(t *testing.T) {
+	old := snapshottest.New(t, snapshottest.Options{Pages: 1024})
+	next := snapshottest.New(t, snapshottest.Options{Pages: 1024, Seed: 1, Base: old})
+	for _, name := range []string{snapshotfmt.FileRootfs, snapshotfmt.FileMemory} {
+		for _, begun := range []bool{false, true} {
+			n, ref := lazyNode(t), dirRef(t, "test:latest")
+			publish(t, ref, old)
+			scribble(n.get(ref, cache.Options{}, old).Bundle.Path(name), 600*pageSize, true)
+			publish(t, ref, next)
+			if begun { // by an ordinary pull, which would have hashed the result
+				ctx, cancel := context.WithCancel(t.Context())
+				if _, err := n.Acquire(ctx, ref, cache.Options{Refresh: true, Progress: func(int64, int64) { cancel() }}); err == nil {
+					t.Fatal("the pull ended")
+				}
+				cancel()
+			}
+			lease := n.lease(ref, cache.Options{Lazy: true, NoFill: true, Refresh: true})
+			requirePage(t, lease, next, name, 600)
+			lease.Close()
+		}
+	}
+}
+
+func TestLazyStartBorrowsFromASoundTemplate(t *testing.T) {
+	old := snapshottest.New(t, snapshottest.Options{Pages: 1024})
+	next := snapshottest.New(t, snapshottest.Options{Pages: 1024, Seed: 1, Base: old})
+	ref, proxy := served(t, old)
+	n := lazyNode(t)
+	n.get(ref, cache.Options{}, old)
+	publish(t, ref, next)
+	proxy.Traffic()
+	n.get(ref, cache.Options{Lazy: true, NoFill: true, Refresh: true}, next)
+	if got := proxy.Traffic().BytesDown; got > next.Stats.New*11/10 {
+		t.Errorf("read %d bytes for a push of %d", got, next.Stats.New)
+	}
+}
+
+func TestLazyStartResolvesATagAgainWhenItsVersionWasPruned(t *testing.T) {
+	old := snapshottest.New(t, snapshottest.Options{Pages: 1024})
+	next := snapshottest.New(t, snapshottest.Options{Pages: 1024, Seed: 1, ImageSeed: 1})
+	n, ref := lazyNode(t), dirRef(t, "test:latest")
+	publish(t, ref, old)
+	n.lease(ref, noFill).Close()
+	eventually(t, "the server to end", func() bool { return !must(n.List())[0].InUse })
+	publish(t, ref, next)
+	must(registry.Prune(t.Context(), must(registry.Open(t.Context(), ref, registry.Options{})), registry.PruneOptions{}))
+	n.get(ref, noFill, next)
+	if err := n.failure(ref.WithDigest(old.Digest), noFill); !errors.Is(err, registry.ErrNotFound) {
+		t.Errorf("by its digest: %v", err)
 	}
 }

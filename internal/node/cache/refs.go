@@ -46,7 +46,7 @@ func (c *Cache) Remember(ref registry.Ref, d digest.Digest) error {
 	if ref.IsLocal() || ref.Digest != "" {
 		return nil
 	}
-	return explainFullDisk(err)
+	return c.explainFullDisk(err)
 }
 
 func (c *Cache) remember(ref registry.Ref, d digest.Digest) error {

@@ -123,6 +123,15 @@ func (p Place) claim() (*os.File, error) {
 	return lock, nil
 }
 
+// Running reports whether the place has a server.
+func (p Place) Running() bool {
+	lock, err := p.claim()
+	if lock != nil {
+		lock.Close()
+	}
+	return lock == nil && err == nil
+}
+
 // Clear removes the mount, if its server has died.
 func (p Place) Clear() error {
 	lock, err := p.claim()
