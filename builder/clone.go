@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -41,10 +41,10 @@ func (j *job) privateDirs() home.Dirs {
 
 // withClone restores spec, calls use, and stops the clone. The supervisor
 // bounds the restore and on_restore.
-func (j *job) withClone(ctx context.Context, stage string, spec supervisor.Spec, use func(*clone) error) error {
+func (j *job) withClone(ctx context.Context, stage string, spec launch.Spec, use func(*clone) error) error {
 	spec.Dirs, spec.Template = j.privateDirs(), j.result.Ref.String()
 	begun := time.Now()
-	sandbox, err := supervisor.Start(ctx, spec)
+	sandbox, err := launch.Start(ctx, spec)
 	if err != nil {
 		return fmt.Errorf("restoring a clone: %w", err)
 	}

@@ -15,7 +15,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
@@ -96,7 +96,7 @@ func (j *job) writeImage(ctx context.Context, dest string, opts ImageOptions) (*
 }
 
 // acquire gets the job's template from this host's cache, as a run would.
-func (j *job) acquire(ctx context.Context, opts ImageOptions) (spec supervisor.Spec, lease *cache.Lease, err error) {
+func (j *job) acquire(ctx context.Context, opts ImageOptions) (spec launch.Spec, lease *cache.Lease, err error) {
 	config := j.stores.config
 	keys, err := sign.LoadKeys(config.Keys...)
 	if err != nil {

@@ -13,7 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -48,9 +48,9 @@ func (b *build) rehearse(ctx context.Context) error {
 	})
 }
 
-func (b *build) cloneSpec(bundle snapshotfmt.Bundle) supervisor.Spec {
-	spec := supervisor.Spec{Driver: b.driver, Bundle: bundle}
-	spec.Options.Network.Allow = b.opts.cloneAllow()
+func (b *build) cloneSpec(bundle snapshotfmt.Bundle) launch.Spec {
+	spec := launch.Spec{Driver: b.driver, Bundle: bundle}
+	spec.Options.Allow = b.opts.cloneAllow()
 	return spec
 }
 

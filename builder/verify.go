@@ -15,7 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
@@ -89,8 +89,8 @@ func (j *job) verify(ctx context.Context, ref registry.Ref, opts VerifyOptions, 
 	}
 	defer lease.Close()
 	return j.stage(ctx, "verify", 0, func(ctx context.Context, stage *Stage) error {
-		spec := supervisor.Spec{Driver: driver, Bundle: lease.Bundle, Digest: lease.Digest, HotFile: lease.HotFile, SpareDir: lease.SpareDir}
-		spec.Options.Network.Allow = opts.Allow
+		spec := launch.Spec{Driver: driver, Bundle: lease.Bundle, Digest: lease.Digest, HotFile: lease.HotFile, SpareDir: lease.SpareDir}
+		spec.Options.Allow = opts.Allow
 		if err := j.tryClones(ctx, spec, cmp.Or(opts.Clones, defaultClones), stage); err != nil {
 			if suggested := lease.Bundle.Config.SuggestedAllow; len(suggested) > 0 && len(opts.Allow) == 0 {
 				j.warn("the clones had no network, and the template suggests --allow for %q", suggested)
@@ -151,7 +151,7 @@ func (j *job) readMetadata(ctx context.Context, store registry.Store, manifest [
 	return err
 }
 
-func (j *job) tryClones(ctx context.Context, spec supervisor.Spec, n int, stage *Stage) error {
+func (j *job) tryClones(ctx context.Context, spec launch.Spec, n int, stage *Stage) error {
 	what := ""
 	if check := spec.Bundle.Config.Check; check != nil {
 		what = printable.Text(abridged(strings.Join(check.Argv, " ")))

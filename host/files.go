@@ -8,7 +8,7 @@ import (
 	"os"
 	"path"
 
-	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/archive"
 )
@@ -26,7 +26,7 @@ func (s *Sandbox) ReadFile(ctx context.Context, path string, limit int64) ([]byt
 func (s *Sandbox) WriteFile(ctx context.Context, path string, content []byte, perm fs.FileMode) error {
 	dir, tar, err := archive.OneFile(path, perm, int64(len(content)), bytes.NewReader(content))
 	if err != nil {
-		return invalid(err)
+		return errkind.Invalid(err)
 	}
 	return s.CopyIn(ctx, dir, tar)
 }
@@ -81,28 +81,15 @@ func topName(p string) string {
 	return "."
 }
 
-// ChangeKind says what happened to a file.
-type ChangeKind string
-
-// The kinds of change.
-const (
-	Added    ChangeKind = "added"
-	Modified ChangeKind = "modified"
-	Deleted  ChangeKind = "deleted"
-)
-
-// Change is one difference between /project and the directory that it shows.
-type Change struct {
-	Path string     `json:"path"` // relative to /project
-	Kind ChangeKind `json:"kind"`
-	Dir  bool       `json:"dir,omitempty"`
-}
-
 // Changes lists what was changed in a writable project. It is the guest's word.
 func (s *Sandbox) Changes(ctx context.Context) ([]Change, error) {
 	kinds := [...]ChangeKind{wire.Added: Added, wire.Modified: Modified, wire.Deleted: Deleted}
 	changes, err := s.inner.Guest().Changes(ctx, wire.ProjectDir)
-	return convert(changes, func(c guest.Change) Change { return Change{c.Path, kinds[c.Kind], c.Dir} }), s.inner.Explain(err)
+	all := make([]Change, len(changes))
+	for i, c := range changes {
+		all[i] = Change{Path: c.Path, Kind: kinds[c.Kind], Dir: c.Dir}
+	}
+	return all, s.inner.Explain(err)
 }
 
 // ExportChanges writes what was changed in a writable project as a tar. As in an

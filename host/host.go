@@ -14,9 +14,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
-// ErrIncompatible means that this host cannot restore a template.
-var ErrIncompatible = platform.ErrIncompatible
-
 // Options add to the host's configuration file. All are optional.
 type Options struct {
 	// Home holds all state. The default is $SBX_HOME, else the XDG directories.

@@ -12,12 +12,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/sandbox/pool"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/registry"
 )
-
-// ErrNotWarm means that no sandbox of the digest waits in the pool.
-var ErrNotWarm = pool.ErrEmpty
 
 // PoolOptions describe a Pool.
 type PoolOptions struct {
@@ -41,27 +37,6 @@ type Pool struct {
 
 	refreshing sync.Mutex
 	refreshErr atomic.Pointer[error]
-}
-
-// PoolStatus describes a Pool at one moment.
-type PoolStatus struct {
-	Template string `json:"template"`
-	// Digest is the version being served, and Lazy says that its pages come on demand.
-	Digest string `json:"digest,omitempty"`
-	Lazy   bool   `json:"lazy,omitempty"`
-	// Ready says that the pool has been full once. Claims do not undo it.
-	Ready bool `json:"ready"`
-	Size  int  `json:"size"`
-	// Idle sandboxes wait for a claim. Stale counts those that a roll has yet to replace.
-	Idle  int `json:"idle"`
-	Stale int `json:"stale"`
-	// Hits and Misses count claims that found a sandbox waiting, and that did not.
-	Hits   int64 `json:"hits"`
-	Misses int64 `json:"misses"`
-	// Failures counts sandboxes that could not be warmed, or died while they waited.
-	Failures int64 `json:"failures"`
-	// Error is why the last warming or Refresh failed.
-	Error string `json:"error,omitempty"`
 }
 
 // NewPool returns a pool for the template that ref names. It is empty until the
@@ -129,7 +104,7 @@ func (p *Pool) Claim(ctx context.Context, opts StartOptions) (*Sandbox, error) {
 // options, having applied this Host's keys and pulled what Start would. It is for
 // ClaimWarm, when the pool is another process's.
 func (h *Host) Resolve(ctx context.Context, ref string, opts StartOptions) (string, error) {
-	lease, _, err := h.acquire(ctx, ref, opts.forCache())
+	lease, _, err := h.acquire(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill})
 	if err != nil {
 		return "", err
 	}
@@ -154,7 +129,7 @@ func (p *Pool) claim(ctx context.Context, opts StartOptions, request pool.Reques
 	}
 	request.Prepare = func(m *pooled) error {
 		m.unwatch()
-		err := m.inner.Claim(ctx, p.forSupervisor(opts)) // which stops it if it fails
+		err := m.inner.Claim(ctx, opts, p.cachedTag()) // which stops it if it fails
 		if err == nil {
 			err = m.release(opts.Ephemeral)
 		}
@@ -170,11 +145,10 @@ func (p *Pool) claim(ctx context.Context, opts StartOptions, request pool.Reques
 	return m.Sandbox, nil
 }
 
-// forSupervisor labels the tag as cached unless the store answered the last Refresh.
-func (p *Pool) forSupervisor(opts StartOptions) supervisor.Options {
-	options, last := opts.forSupervisor(), p.refreshErr.Load()
-	options.CachedTag = p.parsed.Digest == "" && (last == nil || *last != nil)
-	return options
+// cachedTag is true unless the store answered the last Refresh.
+func (p *Pool) cachedTag() bool {
+	last := p.refreshErr.Load()
+	return p.parsed.Digest == "" && (last == nil || *last != nil)
 }
 
 // Resize changes how many sandboxes wait.

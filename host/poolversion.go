@@ -9,7 +9,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 )
 
 // poolVersion holds a template in the cache while sandboxes are made of it.
@@ -40,7 +40,7 @@ func (v *poolVersion) Release() { _ = v.lease.Close() } // it only held locks
 
 // start takes a lease of its own for each sandbox. That checks the files again,
 // and gives the sandbox its own connection to a lazy template's server.
-func (v *poolVersion) start(ctx context.Context, spec supervisor.Spec) (*Sandbox, error) {
+func (v *poolVersion) start(ctx context.Context, spec launch.Spec) (*Sandbox, error) {
 	spec.Template = v.pool.ref
 	pinned := v.pool.parsed.WithDigest(digest.Digest(v.lease.Digest))
 	lease, driver, err := v.pool.host.acquire(ctx, pinned.String(), cache.Options{Lazy: v.lease.Lazy, NoRecord: true})
@@ -52,7 +52,7 @@ func (v *poolVersion) start(ctx context.Context, spec supervisor.Spec) (*Sandbox
 }
 
 func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
-	s, err := v.start(ctx, supervisor.Spec{Warm: true})
+	s, err := v.start(ctx, launch.Spec{Warm: true})
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +69,7 @@ func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
 
 // restore makes a sandbox that is ready at once, for a claim that found none waiting.
 func (v *poolVersion) restore(ctx context.Context, opts StartOptions) (*pooled, error) {
-	s, err := v.start(ctx, supervisor.Spec{Options: v.pool.forSupervisor(opts)})
+	s, err := v.start(ctx, launch.Spec{Options: opts, CachedTag: v.pool.cachedTag()})
 	if err != nil {
 		return nil, err
 	}

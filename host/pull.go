@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
@@ -50,7 +51,7 @@ func describeLease(ref string, lease *cache.Lease, stale bool) *Template {
 
 func parseRef(ref string) (registry.Ref, error) {
 	parsed, err := registry.ParseRef(ref)
-	return parsed, invalid(err)
+	return parsed, errkind.Invalid(err)
 }
 
 // acquire returns a template that is trusted and ready to restore, and the
@@ -58,7 +59,7 @@ func parseRef(ref string) (registry.Ref, error) {
 func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*cache.Lease, vmm.Driver, error) {
 	parsed, err := registry.ResolveRef(ctx, ref, h.config.Registry(h.dirs, h.log))
 	if errors.Is(err, registry.ErrBadRef) {
-		err = invalid(err)
+		err = errkind.Invalid(err)
 	}
 	if err != nil {
 		return nil, nil, err

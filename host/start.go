@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -23,14 +25,13 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 	if err != nil {
 		return nil, err
 	}
-	lease, driver, err := h.acquire(ctx, ref, opts.forCache())
+	lease, driver, err := h.acquire(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill})
 	if err != nil {
 		return nil, err
 	}
 	defer lease.Close()
-	options := opts.forSupervisor()
-	options.CachedTag = !lease.Resolved && !strings.Contains(ref, "@")
-	s, err := h.restore(ctx, lease, driver, supervisor.Spec{Template: ref, Options: options, Began: began})
+	cachedTag := !lease.Resolved && !strings.Contains(ref, "@")
+	s, err := h.restore(ctx, lease, driver, launch.Spec{Template: ref, Options: opts, CachedTag: cachedTag, Began: began})
 	if err != nil {
 		return nil, err
 	}
@@ -39,11 +40,11 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 
 // restore fills in spec from a leased template. The sandbox ends with this
 // process until it is released.
-func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Driver, spec supervisor.Spec) (*Sandbox, error) {
+func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Driver, spec launch.Spec) (*Sandbox, error) {
 	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
 	spec.Hold, spec.Watch = lease.Hold, lease.Watch
-	inner, err := supervisor.Start(ctx, spec)
+	inner, err := launch.Start(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +61,7 @@ func (s *Sandbox) release(ephemeral bool) error {
 // Sandbox returns the sandbox whose id is, or alone begins with, id. Any process
 // of the same user may have started it.
 func (h *Host) Sandbox(id string) (*Sandbox, error) {
-	inner, err := supervisor.Open(h.dirs, id)
+	inner, err := control.Open(h.dirs, id)
 	if err != nil {
 		return nil, err
 	}
@@ -70,6 +71,10 @@ func (h *Host) Sandbox(id string) (*Sandbox, error) {
 // Sandboxes lists the host's sandboxes, oldest first, with the last hundred that
 // failed. It cleans up after any whose supervisor was killed.
 func (h *Host) Sandboxes() ([]SandboxInfo, error) {
-	all, err := supervisor.List(h.dirs)
-	return convert(all, describe), err
+	records, err := state.List(h.dirs)
+	all := make([]SandboxInfo, len(records))
+	for i, r := range records {
+		all[i] = r.Info
+	}
+	return all, err
 }

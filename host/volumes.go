@@ -6,12 +6,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 )
 
-var (
-	// ErrVolumeInUse means that a running sandbox has the state volume.
-	ErrVolumeInUse = volume.ErrInUse
-	// ErrNoVolume means that there is no state volume of that name.
-	ErrNoVolume = volume.ErrNotFound
-)
+// ErrNoVolume means that there is no state volume of that name.
+var ErrNoVolume = volume.ErrNotFound
 
 // Volume describes a state volume.
 type Volume struct {

@@ -1,5 +1,5 @@
 // Package client talks to the node daemon, `sbxpull serve`. It uses package
-// host's types, and its errors match host's and registry's with errors.Is.
+// sandbox's types, and its errors match sandbox's and registry's with errors.Is.
 package client
 
 import (
@@ -13,10 +13,10 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // ErrUnreachable means that no daemon answered, or that its connection broke.
@@ -56,14 +56,14 @@ func New(socket string) (*Client, error) {
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
 // Pools describes the daemon's pools.
-func (c *Client) Pools(ctx context.Context) (pools []host.PoolStatus, err error) {
+func (c *Client) Pools(ctx context.Context) (pools []sandbox.PoolStatus, err error) {
 	err = c.call(ctx, http.MethodGet, "/v1/pools", nil, &pools)
 	return pools, err
 }
 
 // Refresh has the daemon read its list of templates and resolve their tags now.
 // It returns when each new version has one warm sandbox.
-func (c *Client) Refresh(ctx context.Context) (pools []host.PoolStatus, err error) {
+func (c *Client) Refresh(ctx context.Context) (pools []sandbox.PoolStatus, err error) {
 	err = c.call(ctx, http.MethodPost, "/v1/refresh", nil, &pools)
 	return pools, err
 }
@@ -71,15 +71,15 @@ func (c *Client) Refresh(ctx context.Context) (pools []host.PoolStatus, err erro
 // Claim returns a sandbox that is ready, from the template's pool if one waits.
 // Relative paths and secrets are resolved in this process. The sandbox runs until
 // it is stopped, so set opts.TTL against a crash; opts.Ephemeral is refused.
-func (c *Client) Claim(ctx context.Context, template string, opts host.StartOptions) (*Sandbox, error) {
+func (c *Client) Claim(ctx context.Context, template string, opts sandbox.StartOptions) (*Sandbox, error) {
 	return c.ClaimWarm(ctx, template, "", opts)
 }
 
 // ClaimWarm takes a waiting sandbox of exactly this digest, or fails with
 // host.ErrNotWarm. With no digest it is Claim.
-func (c *Client) ClaimWarm(ctx context.Context, template, digest string, opts host.StartOptions) (*Sandbox, error) {
+func (c *Client) ClaimWarm(ctx context.Context, template, digest string, opts sandbox.StartOptions) (*Sandbox, error) {
 	if opts.Ephemeral {
-		return nil, fmt.Errorf("%w: the daemon cannot tie a sandbox to this process: set a TTL", host.ErrInvalidOption)
+		return nil, fmt.Errorf("%w: the daemon cannot tie a sandbox to this process: set a TTL", sandbox.ErrInvalidOption)
 	}
 	opts, err := opts.Bind()
 	if err != nil {
@@ -93,13 +93,13 @@ func (c *Client) ClaimWarm(ctx context.Context, template, digest string, opts ho
 // Sandbox returns the sandbox with this whole id, and its present Info.
 func (c *Client) Sandbox(ctx context.Context, id string) (*Sandbox, error) {
 	if id == "" {
-		return nil, fmt.Errorf("%w: the id is empty", host.ErrNoSandbox)
+		return nil, fmt.Errorf("%w: the id is empty", sandbox.ErrNoSandbox)
 	}
 	return c.fetchSandbox(ctx, http.MethodGet, sandboxPath(id), nil)
 }
 
 // Sandboxes lists those that are running or failed lately, oldest first.
-func (c *Client) Sandboxes(ctx context.Context) (all []host.SandboxInfo, err error) {
+func (c *Client) Sandboxes(ctx context.Context) (all []sandbox.Info, err error) {
 	err = c.call(ctx, http.MethodGet, "/v1/sandboxes", nil, &all)
 	return all, err
 }

@@ -10,25 +10,25 @@ import (
 	"net/http"
 	"syscall"
 
-	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // Exec runs cmd to its end; a status other than zero is no error. If ctx ends
 // first, or the daemon does, the program's process group is killed. Signals wait
 // behind input that the program has not read.
-func (s *Sandbox) Exec(ctx context.Context, cmd host.Command) (host.Exit, error) {
+func (s *Sandbox) Exec(ctx context.Context, cmd sandbox.Command) (sandbox.Exit, error) {
 	command := httpapi.Command{
 		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Workdir: cmd.Workdir,
 		Stdin: cmd.Stdin != nil, MaxOutput: cmd.MaxOutput,
 	}
-	var resize <-chan host.WindowSize
+	var resize <-chan sandbox.WindowSize
 	if cmd.Terminal != nil {
 		command.Terminal, resize = (*httpapi.WindowSize)(&cmd.Terminal.Size), cmd.Terminal.Resize
 	}
 	first, err := json.Marshal(command)
 	if err != nil {
-		return host.Exit{}, err
+		return sandbox.Exit{}, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -49,7 +49,7 @@ func (s *Sandbox) Exec(ctx context.Context, cmd host.Command) (host.Exit, error)
 	}
 	events, err := s.client.open(ctx, http.MethodPost, s.at("/exec"), body)
 	if err != nil {
-		return host.Exit{}, err
+		return sandbox.Exit{}, err
 	}
 	defer events.Close()
 	return s.receive(ctx, json.NewDecoder(events), cmd)
@@ -76,7 +76,7 @@ func sendStdin(w io.Writer, stdin io.Reader) error {
 	}
 }
 
-func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signal, resize <-chan host.WindowSize) {
+func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signal, resize <-chan sandbox.WindowSize) {
 	for open := true; open; {
 		select {
 		case <-ctx.Done():
@@ -96,17 +96,17 @@ func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signa
 	}
 }
 
-func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd host.Command) (host.Exit, error) {
+func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd sandbox.Command) (sandbox.Exit, error) {
 	for {
 		var event httpapi.Event
 		if err := events.Decode(&event); err != nil {
-			return host.Exit{}, s.client.lost(ctx, err)
+			return sandbox.Exit{}, s.client.lost(ctx, err)
 		}
 		switch err := errors.Join(deliver(cmd.Stdout, event.Stdout), deliver(cmd.Stderr, event.Stderr)); {
 		case err != nil:
-			return host.Exit{}, fmt.Errorf("writing the command's output: %w", err)
+			return sandbox.Exit{}, fmt.Errorf("writing the command's output: %w", err)
 		case event.Error != nil:
-			return host.Exit{}, event.Error
+			return sandbox.Exit{}, event.Error
 		case event.Exit != nil:
 			return *event.Exit, nil
 		}

@@ -14,9 +14,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // Sandbox is a sandbox reached through the daemon. Its methods do what
@@ -25,7 +25,7 @@ type Sandbox struct {
 	client *Client
 
 	mu   sync.Mutex
-	info host.SandboxInfo
+	info sandbox.Info
 }
 
 func sandboxPath(id string) string { return "/v1/sandboxes/" + url.PathEscape(id) }
@@ -36,7 +36,7 @@ func (s *Sandbox) at(rest string) string { return sandboxPath(s.ID()) + rest }
 func (s *Sandbox) ID() string { return s.Info().ID }
 
 // Info describes the sandbox as it was when this value last changed or found it.
-func (s *Sandbox) Info() host.SandboxInfo {
+func (s *Sandbox) Info() sandbox.Info {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.info
@@ -45,7 +45,7 @@ func (s *Sandbox) Info() host.SandboxInfo {
 // Stop ends the sandbox and removes its files. Stopping one that has ended is no error.
 func (s *Sandbox) Stop(ctx context.Context) error {
 	err := s.client.call(ctx, http.MethodDelete, s.at(""), nil, nil)
-	if errors.Is(err, host.ErrNoSandbox) {
+	if errors.Is(err, sandbox.ErrNoSandbox) {
 		return nil
 	}
 	return err
@@ -53,7 +53,7 @@ func (s *Sandbox) Stop(ctx context.Context) error {
 
 // SetTTL stops the sandbox after ttl from now, or with zero, never.
 func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
-	var info host.SandboxInfo
+	var info sandbox.Info
 	if err := s.client.call(ctx, http.MethodPut, s.at("/ttl"), httpapi.TTL{TTL: (*httpapi.Duration)(&ttl)}, &info); err != nil {
 		return err
 	}
@@ -64,9 +64,9 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 }
 
 // Forward opens a port on the host, and returns it with the address that it got.
-func (s *Sandbox) Forward(ctx context.Context, port host.Port) (opened host.Port, err error) {
+func (s *Sandbox) Forward(ctx context.Context, port sandbox.Port) (opened sandbox.Port, err error) {
 	if err := s.client.call(ctx, http.MethodPost, s.at("/ports"), port, &opened); err != nil {
-		return host.Port{}, err
+		return sandbox.Port{}, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -103,7 +103,7 @@ func (s *Sandbox) CopyOut(ctx context.Context, path string, tar io.Writer) error
 }
 
 // Changes lists what was changed in a writable project.
-func (s *Sandbox) Changes(ctx context.Context) (changes []host.Change, err error) {
+func (s *Sandbox) Changes(ctx context.Context) (changes []sandbox.Change, err error) {
 	err = s.client.call(ctx, http.MethodGet, s.at("/changes"), nil, &changes)
 	return changes, err
 }

@@ -7,14 +7,13 @@ import (
 	"sync"
 )
 
-const placeholder = "****"
-
 // Masker passes output on with each secret replaced by asterisks. It is safe
 // for concurrent use, but a secret that another stream interrupts is not
 // recognized: give each stream its own.
 type Masker struct {
-	w       io.Writer
-	secrets [][]byte
+	w           io.Writer
+	secrets     [][]byte
+	placeholder string
 
 	mu      sync.Mutex
 	held    []byte // may be the start of a secret
@@ -26,7 +25,7 @@ func (s *Set) Mask(w io.Writer) *Masker {
 	if s == nil {
 		return &Masker{w: w}
 	}
-	return &Masker{w: w, secrets: s.masked}
+	return &Masker{w: w, secrets: s.masked, placeholder: s.placeholder}
 }
 
 // MaskString returns text with its secrets masked.
@@ -59,7 +58,7 @@ func (m *Masker) pass(p []byte, final bool) error {
 			break
 		}
 		if length > 0 && m.covered == 0 {
-			out = append(out, placeholder...)
+			out = append(out, m.placeholder...)
 		}
 		// Secrets may overlap, so every position is tried, masked or not.
 		if m.covered = max(m.covered, length); m.covered > 0 {

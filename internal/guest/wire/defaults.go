@@ -53,15 +53,18 @@ func (i *Import) fill(d defaults) { i.User, i.Path = cmp.Or(i.User, d.user), d.r
 
 func (e *Export) fill(d defaults) { e.Path = d.resolve(e.Path) }
 
-// resolve does not clean name, since a final slash or dot means something to a copy.
-func (d defaults) resolve(name string) string {
+func (d defaults) resolve(name string) string { return Within(d.dir, name) }
+
+// Within resolves a guest's path against dir. It does not clean it, since a
+// final slash or dot means something to a copy.
+func Within(dir, name string) string {
 	switch {
 	case name == "":
-		return d.dir
+		return dir
 	case path.IsAbs(name):
 		return name
-	case d.dir == "" || d.dir == "/":
+	case dir == "" || dir == "/":
 		return "/" + name
 	}
-	return d.dir + "/" + name
+	return dir + "/" + name
 }

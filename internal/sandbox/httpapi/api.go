@@ -7,8 +7,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // Tunnel is the protocol to which a request for a guest's port upgrades.
@@ -36,7 +36,7 @@ type Claim struct {
 	Template string `json:"template"`
 	// WarmDigest takes only a waiting sandbox of this digest.
 	WarmDigest string `json:"warmDigest,omitempty"`
-	host.StartOptions
+	sandbox.StartOptions
 	// These stand in for StartOptions' own, in forms that people can write.
 	TTL     Duration `json:"ttl,omitempty"`
 	Secrets []Secret `json:"secrets,omitempty"`
@@ -44,14 +44,14 @@ type Claim struct {
 
 // Secret is a host.Secret whose value is text unless it says otherwise.
 type Secret struct {
-	host.Secret
+	sandbox.Secret
 	Value  *string  `json:"value,omitempty"`
 	Base64 []byte   `json:"base64,omitzero"`
 	TTL    Duration `json:"ttl,omitempty"`
 }
 
 // NewClaim is the inverse of Options.
-func NewClaim(template string, opts host.StartOptions) Claim {
+func NewClaim(template string, opts sandbox.StartOptions) Claim {
 	c := Claim{Template: template, StartOptions: opts, TTL: Duration(opts.TTL)}
 	for _, s := range opts.Secrets {
 		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
@@ -60,7 +60,7 @@ func NewClaim(template string, opts host.StartOptions) Claim {
 }
 
 // Options returns what the claim asks of its sandbox.
-func (c Claim) Options() (host.StartOptions, error) {
+func (c Claim) Options() (sandbox.StartOptions, error) {
 	opts := c.StartOptions
 	opts.TTL, opts.Secrets = time.Duration(c.TTL), nil
 	for _, s := range c.Secrets {
@@ -109,8 +109,8 @@ type Input struct {
 // Event is one line of an exec's response. The last has Exit or Error; one with
 // nothing in it only shows that the connection is alive.
 type Event struct {
-	Stdout []byte     `json:"stdout,omitempty"`
-	Stderr []byte     `json:"stderr,omitempty"`
-	Exit   *host.Exit `json:"exit,omitempty"`
-	Error  *Error     `json:"error,omitempty"`
+	Stdout []byte        `json:"stdout,omitempty"`
+	Stderr []byte        `json:"stderr,omitempty"`
+	Exit   *sandbox.Exit `json:"exit,omitempty"`
+	Error  *Error        `json:"error,omitempty"`
 }

@@ -6,159 +6,180 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/node/prefetch"
-	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-const (
-	defaultHookTimeout = time.Minute
-	lazyHeadStart      = time.Second
-)
+const defaultHookTimeout = time.Minute
 
-// restore brings the launched VM to ready, or to warm.
-func (s *supervisor) restore(watch *stopwatch) error {
-	if s.spec.HotFile != "" {
-		go s.prefetch()
-	}
-	var supplies *supplies
+// start brings the launched VM to warm or to running, and then answers. If it
+// cannot, it answers when nothing is left of the sandbox.
+func (s *supervisor) start(watch *control.Stopwatch, reply answer) {
 	if !s.spec.Warm {
-		supplies = s.gather(s.spec.Options) // while the VMM starts
+		s.resources.Acquire(s.ctx, s.spec.Options) // while the VMM starts
 	}
-	if err := s.listen(); err != nil {
-		return err
-	}
-	if _, err := s.publish(func(*Info) {}); err != nil {
-		return err
-	}
-	if err := s.step("the VMM did not load the snapshot", s.machine.Connect); err != nil {
-		return err
-	}
-	watch.lap("load")
-	if err := s.renew(); err != nil {
-		return err
-	}
-	if s.spec.Warm {
-		return s.warm(watch)
-	}
-	return s.claim(s.spec.Options, supplies, watch)
-}
-
-// prefetch lets a lazily started guest have its first moments alone: through FUSE
-// each page is a request, and the guest's own faults would queue behind them.
-func (s *supervisor) prefetch() {
-	if s.spec.SmallPages && !s.spec.Warm {
-		<-s.furnished
-		time.Sleep(lazyHeadStart)
-	}
-	prefetch.Hot(s.spec.Bundle, s.spec.HotFile)
-}
-
-// step bounds a wait for the VMM or the guest.
-func (s *supervisor) step(problem string, do func(context.Context) error) error {
-	late := errors.New(problem + " within " + restoreTimeout.String())
-	ctx, cancel := context.WithTimeoutCause(s.ctx, restoreTimeout, late)
-	defer cancel()
-	err := do(ctx)
-	if errors.Is(err, late) {
-		return fmt.Errorf("%w%s", late, s.machine.Console().Quote("the console ended with"))
-	}
-	return err
-}
-
-func (s *supervisor) renew() error {
-	return s.step("the guest's agent did not answer", func(ctx context.Context) error {
-		return s.machine.Explain(s.machine.Guest.Renew(ctx, s.record.ID))
+	_, unwritten := s.publish()
+	s.aside(func() error { return cmp.Or(unwritten, s.load(watch)) }, func(err error) {
+		if s.abandon(err, reply) {
+			return
+		}
+		go s.followGuest()
+		if !s.spec.Warm {
+			s.claim(s.spec.Options, watch, func() error { return nil }, reply)
+			return
+		}
+		s.enter(warm)
+		s.record.Phases = watch.Phases
+		s.announce(sandbox.StateWarm, reply)
 	})
 }
 
-// warm runs once what a claim and its first command will run, so that those
-// pages are mapped by then.
-func (s *supervisor) warm(watch *stopwatch) error {
-	_ = s.step("", func(ctx context.Context) error { // the image need not have the program
-		_, err := s.machine.Guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}})
-		return err
-	})
-	if err := s.renew(); err != nil {
-		return err
+// abandon reports whether the way to ready ends here. The error is then the
+// caller's answer, so the sandbox needs no record.
+func (s *supervisor) abandon(err error, reply answer) bool {
+	if s.phase == stopping {
+		err = cmp.Or(s.failure, errAsked)
 	}
-	watch.lap("warm")
-	_, err := s.publish(func(info *Info) { info.State, info.Phases = Warm, watch.Phases })
-	return err
-}
-
-// claim makes a guest that has just been renewed ready for one user.
-func (s *supervisor) claim(o Options, supplies *supplies, watch *stopwatch) error {
-	watch.lap("agent")
-	request, err := s.attachAll(o, supplies)
 	if err != nil {
-		return err
+		s.stop(nil)
+		s.atEnd = append(s.atEnd, func(error) { reply(nil, err) })
 	}
-	if request != nil {
-		watch.lap("attach")
-	}
-	go s.furnish(request, o.Secrets)
-	audit := s.auditLog(o.AuditLog)
-	if err := s.machine.ServeNetwork(egress.Config{Policy: o.Network, Audit: audit, Sandbox: s.record.ID}); err != nil {
-		return err
-	}
+	return err != nil
+}
 
-	process := s.spec.Bundle.Config.Process
-	process.Env = slices.Concat(process.Env, o.Env)
-	if hook := s.spec.Bundle.Config.OnRestore; hook != nil {
-		// The hook is the author's, so it runs as the template says, whoever asks.
-		if err := s.runHook(hook, process); err != nil {
+func (s *supervisor) announce(now sandbox.State, reply answer) {
+	s.record.State = now
+	if record, err := s.publish(); !s.abandon(err, reply) {
+		reply(record, nil)
+	}
+}
+
+func (s *supervisor) load(watch *control.Stopwatch) error {
+	if err := s.guest.step(s.ctx, "the VMM did not load the snapshot", s.vm.Connect); err != nil {
+		return err
+	}
+	watch.Lap("load")
+	if err := s.guest.renew(s.ctx); err != nil || !s.spec.Warm {
+		return err
+	}
+	// Run once what a claim and its first command will, so that those pages are mapped by then.
+	_ = s.guest.step(s.ctx, "", func(ctx context.Context) error { // the image need not have the program
+		_, err := s.guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}})
+		return err
+	})
+	defer watch.Lap("warm")
+	return s.guest.renew(s.ctx)
+}
+
+// claimWarm asks the agent first: a guest that died in the pool is no fault of
+// this claim, which can go to another sandbox as long as it has taken nothing.
+func (s *supervisor) claimWarm(r control.Request, reply answer) {
+	if s.phase != warm {
+		reply(nil, errors.New("the sandbox is not waiting in a pool"))
+		return
+	}
+	s.record.CachedTag = r.CachedTag
+	var taken atomic.Bool
+	s.claim(r.Options, &control.Stopwatch{Last: time.Now()}, func() error {
+		if err := s.guest.renew(s.ctx); err != nil {
+			s.fail(err)
 			return err
 		}
-		watch.lap("on_restore")
-	}
-	process.User, process.Workdir = cmp.Or(o.User, process.User), within(process.Workdir, o.Workdir)
-	_, err = s.publish(func(info *Info) {
-		s.defaults = process
-		s.expireIn(o.TTL)
-		info.State, info.Phases, info.Started, info.CachedTag = Running, watch.Phases, time.Now(), o.CachedTag
+		taken.Store(true)
+		s.resources.Acquire(s.ctx, r.Options)
+		return nil
+	}, func(result any, err error) {
+		if err != nil && !taken.Load() {
+			err = wire.ErrClosed
+		}
+		reply(result, err)
 	})
-	return err
+}
+
+// claim makes the sandbox one user's. It is tried once, since after a failure
+// the guest may hold part of that user's files.
+func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, first func() error, reply answer) {
+	s.enter(claiming)
+	process := s.spec.Bundle.Config.Process
+	process.Env = slices.Concat(process.Env, o.Env)
+	var ports []sandbox.Port
+	var attached bool
+	s.aside(func() (err error) {
+		if err = first(); err != nil {
+			return err
+		}
+		watch.Lap("agent")
+		if ports, err = s.resources.Attach(s.ctx); err != nil {
+			return err
+		}
+		if attached = true; s.resources.Undelivered() {
+			watch.Lap("attach")
+		}
+		go s.deliver()
+		// The hook is the author's, so it runs as the template says, whoever asks.
+		if hook := s.spec.Bundle.Config.OnRestore; hook != nil {
+			defer watch.Lap("on_restore")
+			return s.runHook(hook, process)
+		}
+		return nil
+	}, func(err error) {
+		if s.hasState = attached && o.State != ""; s.abandon(err, reply) {
+			return
+		}
+		s.enter(running)
+		s.defaults = process
+		s.defaults.User, s.defaults.Workdir = cmp.Or(o.User, process.User), wire.Within(process.Workdir, o.Workdir)
+		s.record.Ports, s.record.Phases, s.record.Started = append(s.record.Ports, ports...), watch.Phases, time.Now()
+		s.expireIn(o.TTL)
+		s.announce(sandbox.StateRunning, reply)
+	})
+}
+
+// deliver has the guest mount its drives and write its secrets. Every command,
+// copy and connection waits for that, so a start need not: the time passes while
+// its caller gets to the first command. If it fails, the sandbox does.
+func (s *supervisor) deliver() {
+	if err := s.resources.Deliver(s.ctx); err != nil {
+		s.fail(err)
+		return
+	}
+	close(s.provisioned)
+}
+
+func (s *supervisor) awaitProvisioned() error {
+	select {
+	case <-s.provisioned:
+		return nil
+	case <-s.ctx.Done():
+		return wire.ErrClosed
+	}
 }
 
 func (s *supervisor) runHook(hook *snapshotfmt.Command, process snapshotfmt.Process) error {
-	if s.awaitFurnished() != nil {
-		return context.Cause(s.ctx)
+	if err := s.awaitProvisioned(); err != nil {
+		return err
 	}
 	timeout := cmp.Or(hook.Timeout, defaultHookTimeout)
 	ctx, cancel := context.WithTimeoutCause(s.ctx, timeout, fmt.Errorf("it did not end within %v", timeout))
 	defer cancel()
 	var output printable.Tail
-	exit, err := s.machine.Guest.Exec(ctx, guest.Command{
+	exit, err := s.guest.Exec(ctx, guest.Command{
 		Argv: hook.Argv, Env: process.Env, User: cmp.Or(hook.User, process.User), Dir: process.Workdir,
 		Stdout: &output, Stderr: &output,
 	})
-	if err = s.machine.Explain(err); err == nil && exit.Code != 0 {
+	if err = s.vm.Explain(err); err == nil && exit.Code != 0 {
 		err = fmt.Errorf("exit status %d", exit.Code)
 	}
 	if err != nil {
 		return fmt.Errorf("on_restore: %w%s", err, output.Quote("its last output"))
 	}
 	return nil
-}
-
-// expireIn sets the deadline. The caller holds s.mu.
-func (s *supervisor) expireIn(ttl time.Duration) {
-	if s.expiry != nil {
-		s.expiry.Stop()
-	}
-	s.record.Expires = time.Time{}
-	if ttl > 0 {
-		s.record.Expires = time.Now().Add(ttl)
-		s.expiry = time.AfterFunc(ttl, func() { s.stop(fmt.Errorf("its time-to-live of %v ran out", ttl)) })
-	}
-}
-
-// logf adds to what `sbxpull logs` shows.
-func (s *supervisor) logf(format string, args ...any) {
-	fmt.Fprintf(s.machine.Console(), "supervisor: "+format+"\n", args...)
 }

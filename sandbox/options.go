@@ -1,29 +1,22 @@
-package host
+package sandbox
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/units"
-	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/node/project"
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
-	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
-
-// ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.
-var ErrInvalidOption = errkind.ErrInvalid
 
 // StartOptions say what a sandbox gets. With the zero value it sees nothing of
 // the host and has no network.
@@ -62,85 +55,11 @@ type StartOptions struct {
 	Ephemeral bool `json:"-"`
 }
 
-// Port is a TCP listener on the host that leads to the guest's loopback.
-type Port struct {
-	// Address is HOST:PORT on the host. The default host is 127.0.0.1; with port
-	// 0, or no Address, any free port is taken.
-	Address string `json:"address,omitempty"`
-	Guest   int    `json:"guest"`
-}
-
-// ParsePort reads [HOST:]PORT:PORT, or one PORT that serves for both sides.
-func ParsePort(s string) (Port, error) {
-	text := strings.TrimSuffix(strings.ToLower(strings.TrimSpace(s)), "/tcp")
-	address, guest := text, text
-	if i := strings.LastIndexByte(text, ':'); i >= 0 {
-		address, guest = text[:i], text[i+1:]
-	}
-	if !strings.Contains(address, ":") {
-		address = ":" + address
-	}
-	n, err := strconv.Atoi(guest)
-	if err != nil {
-		return Port{}, fmt.Errorf("%w: port %q: write [HOST:]PORT:PORT, like 8080:80; only TCP is forwarded", ErrInvalidOption, s)
-	}
-	return Port{Address: address, Guest: n}.complete()
-}
-
-func (p Port) complete() (Port, error) {
-	host, port, err := net.SplitHostPort(cmp.Or(p.Address, ":0"))
-	if err == nil {
-		_, err = strconv.ParseUint(cmp.Or(port, "0"), 10, 16)
-	}
-	if err != nil || strings.ContainsFunc(host, func(c rune) bool { return c <= ' ' || c > '~' }) {
-		return p, fmt.Errorf("%w: %q is not an address to listen on: write it like 127.0.0.1:8080 or [::1]:8080", ErrInvalidOption, p.Address)
-	}
-	if p.Guest < 1 || p.Guest > 65535 {
-		return p, fmt.Errorf("%w: the guest's port %d is not between 1 and 65535", ErrInvalidOption, p.Guest)
-	}
-	p.Address = net.JoinHostPort(cmp.Or(host, "127.0.0.1"), cmp.Or(port, "0"))
-	return p, nil
-}
-
-// Secret appears at /run/secrets/ID, in memory, readable by the template's user.
-// Set one of File, Env, Command and Value. It prints as its ID alone, but its
-// JSON is as secret as the value.
-type Secret struct {
-	ID      string `json:"id"`
-	File    string `json:"file,omitempty"`
-	Env     string `json:"env,omitempty"`
-	Command string `json:"command,omitempty"`
-	Value   []byte `json:"value,omitzero"`
-	// TTL is how long a value is good for. It is fetched again before then, and
-	// removed if that fails. Zero means for ever.
-	TTL time.Duration `json:"ttl,omitempty"`
-	// Dir and Environ are where Command runs. The default is as this process does.
-	Dir     string   `json:"dir,omitempty"`
-	Environ []string `json:"environ,omitempty"`
-}
-
-// ParseSecret reads id=ID with one of src=FILE, env=NAME and cmd=PROGRAM, and
-// optionally ttl=DURATION, all separated by commas.
-func ParseSecret(s string) (Secret, error) {
-	spec, err := secret.Parse(s)
-	return Secret(spec), invalid(err)
-}
-
-// Format keeps the value out of logs.
-func (s Secret) Format(f fmt.State, verb rune) { secret.Spec(s).Format(f, verb) }
-
-func invalid(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%w: %w", ErrInvalidOption, err)
-}
-
 // Bind checks the options, and returns them as they mean the same in another
 // process: with absolute paths, and secrets that need nothing of this one.
 func (o StartOptions) Bind() (StartOptions, error) {
 	if err := o.validate(); err != nil {
-		return o, invalid(err)
+		return o, errkind.Invalid(err)
 	}
 	var err error
 	for _, path := range []*string{&o.Project, &o.AuditLog} {
@@ -152,18 +71,18 @@ func (o StartOptions) Bind() (StartOptions, error) {
 	}
 	o.Ports, o.Secrets = slices.Clone(o.Ports), slices.Clone(o.Secrets)
 	for i, port := range o.Ports {
-		if o.Ports[i], err = port.complete(); err != nil {
+		if o.Ports[i], err = port.Bind(); err != nil {
 			return o, err
 		}
 	}
 	for i, s := range o.Secrets {
 		bound, err := secret.Spec(s).Bind()
 		if err != nil {
-			return o, invalid(err)
+			return o, errkind.Invalid(err)
 		}
 		o.Secrets[i] = Secret(bound)
 	}
-	return o, invalid(errors.Join(o.checkPaths(), o.checkSize()))
+	return o, errkind.Invalid(errors.Join(o.checkPaths(), o.checkSize()))
 }
 
 func (o StartOptions) validate() error {
@@ -192,7 +111,7 @@ func (o StartOptions) validate() error {
 		}
 		seen[s.ID] = true
 	}
-	return errors.Join(checkEnv(o.Env), policy.Policy{Allow: o.Allow}.Validate())
+	return errors.Join(guest.CheckEnv(o.Env), policy.Policy{Allow: o.Allow}.Validate())
 }
 
 // checkPaths finds early what would otherwise cost a restore, or a warm sandbox.
@@ -226,36 +145,4 @@ func (o StartOptions) checkSize() error {
 			units.FormatSize(int64(size)), units.FormatSize(maxOptions))
 	}
 	return nil
-}
-
-func checkEnv(env []string) error {
-	for i, pair := range env {
-		// The text is not quoted, since it may be a secret.
-		if key, _, ok := strings.Cut(pair, "="); !ok || key == "" || strings.Contains(pair, "\x00") {
-			return fmt.Errorf("variable %d of the environment is not KEY=VALUE", i+1)
-		}
-	}
-	return nil
-}
-
-func (o StartOptions) forCache() cache.Options { return cache.Options{Lazy: o.Lazy, NoFill: o.NoFill} }
-
-// forSupervisor is for options that are bound.
-func (o StartOptions) forSupervisor() supervisor.Options {
-	return supervisor.Options{
-		Env: o.Env, User: o.User, Workdir: o.Workdir, TTL: o.TTL,
-		Network: policy.Policy{Allow: o.Allow}, AuditLog: o.AuditLog,
-		Project: o.Project, ProjectWritable: o.ProjectWritable, AllowHome: o.AllowHome,
-		State: o.State, StateSize: o.StateSize,
-		Ports:   convert(o.Ports, func(p Port) supervisor.Port { return supervisor.Port(p) }),
-		Secrets: convert(o.Secrets, func(s Secret) secret.Spec { return secret.Spec(s) }),
-	}
-}
-
-func convert[From, To any](from []From, each func(From) To) []To {
-	to := make([]To, len(from))
-	for i, v := range from {
-		to[i] = each(v)
-	}
-	return to
 }

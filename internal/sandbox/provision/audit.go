@@ -1,4 +1,4 @@
-package supervisor
+package provision
 
 import (
 	"cmp"
@@ -19,8 +19,9 @@ type auditLog struct {
 	rotate bool
 }
 
-func (s *supervisor) auditLog(path string) auditLog {
-	return auditLog{cmp.Or(path, filepath.Join(s.spec.Dirs.Logs(), "audit.jsonl")), path == ""}
+func (r *Resources) auditLog() auditLog {
+	path := r.options.AuditLog
+	return auditLog{cmp.Or(path, filepath.Join(r.Dirs.Logs(), "audit.jsonl")), path == ""}
 }
 
 func (a auditLog) Write(line []byte) (int, error) {

@@ -1,0 +1,44 @@
+package host
+
+import "github.com/sbxkit/sbxkit/sandbox"
+
+// Package sandbox defines and describes these types.
+type (
+	StartOptions = sandbox.StartOptions
+	Port         = sandbox.Port
+	Secret       = sandbox.Secret
+	SandboxInfo  = sandbox.Info
+	State        = sandbox.State
+	Phase        = sandbox.Phase
+	PoolStatus   = sandbox.PoolStatus
+	Command      = sandbox.Command
+	Terminal     = sandbox.Terminal
+	WindowSize   = sandbox.WindowSize
+	Exit         = sandbox.Exit
+	Change       = sandbox.Change
+	ChangeKind   = sandbox.ChangeKind
+)
+
+// The values of State and ChangeKind.
+const (
+	StateStarting, StateWarm  = sandbox.StateStarting, sandbox.StateWarm
+	StateRunning, StateFailed = sandbox.StateRunning, sandbox.StateFailed
+	Added, Modified, Deleted  = sandbox.Added, sandbox.Modified, sandbox.Deleted
+)
+
+// Package sandbox describes these errors.
+var (
+	ErrInvalidOption = sandbox.ErrInvalidOption
+	ErrNoSandbox     = sandbox.ErrNoSandbox
+	ErrStopped       = sandbox.ErrStopped
+	ErrNotWarm       = sandbox.ErrNotWarm
+	ErrVolumeInUse   = sandbox.ErrVolumeInUse
+	ErrOutputLimit   = sandbox.ErrOutputLimit
+	ErrIncompatible  = sandbox.ErrIncompatible
+)
+
+// ParsePort is sandbox.ParsePort.
+func ParsePort(s string) (Port, error) { return sandbox.ParsePort(s) }
+
+// ParseSecret is sandbox.ParseSecret.
+func ParseSecret(s string) (Secret, error) { return sandbox.ParseSecret(s) }

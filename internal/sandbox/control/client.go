@@ -1,0 +1,210 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/sandbox"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// stopTimeout is how long a client waits for a supervisor to end by itself.
+const stopTimeout = FlushTimeout + 30*time.Second
+
+// Client reaches one supervisor. It is safe for concurrent use.
+type Client struct {
+	dirs    home.Dirs
+	id, dir string
+	exited  <-chan struct{} // nil unless this process started it
+
+	mu     sync.Mutex
+	record state.Record
+	tether tether
+}
+
+// Open returns a client of the sandbox that state.Find finds.
+func Open(dirs home.Dirs, id string) (*Client, error) {
+	r, err := state.Find(dirs, id)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{dirs: dirs, id: r.ID, dir: r.Dir, record: r}, nil
+}
+
+// Info describes the sandbox as this client last saw it.
+func (c *Client) Info() sandbox.Info {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.record.Info
+}
+
+// Guest reaches the agent. Commands and copies get the sandbox's environment,
+// user and working directory where they name none. Pass errors to Explain.
+func (c *Client) Guest() *guest.Client {
+	return guest.NewClient(func(_ context.Context, request []byte) (wire.Conn, error) {
+		conn, err := c.dial()
+		if err != nil {
+			return nil, err
+		}
+		if err := wire.NewMessages(conn).Send(KindGuest, request); err != nil {
+			return nil, errors.Join(err, conn.Close())
+		}
+		return conn, nil
+	})
+}
+
+func (c *Client) dial() (*net.UnixConn, error) {
+	conn, err := unixsock.Dial(filepath.Join(c.dir, state.SocketFile))
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ECONNREFUSED) {
+		return nil, wire.ErrClosed
+	}
+	return conn, err
+}
+
+func (c *Client) ask(ctx context.Context, r Request, result any) error {
+	conn, err := c.dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return exchange(ctx, conn, r, result)
+}
+
+func exchange(ctx context.Context, conn net.Conn, r Request, result any) error {
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	m := wire.NewMessages(conn)
+	err := Send(m, KindRequest, r)
+	if err == nil {
+		err = Receive(m, wire.KindDone, result)
+	}
+	switch {
+	case err == nil || answered(err):
+		return err
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return wire.ErrClosed
+}
+
+// update makes a request that changes the sandbox's Info.
+func (c *Client) update(ctx context.Context, r Request) (state.Record, error) {
+	var info state.Record
+	if err := c.ask(ctx, r, &info); err != nil {
+		return info, c.Explain(err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.record = info
+	return info, nil
+}
+
+// Claim makes a warm sandbox ready for one user. If it fails, the sandbox is stopped.
+func (c *Client) Claim(ctx context.Context, options sandbox.StartOptions, cachedTag bool) error {
+	_, err := c.update(ctx, Request{Method: MethodClaim, Options: options, CachedTag: cachedTag})
+	if err != nil {
+		c.cutTether()
+	}
+	return err
+}
+
+// Forward opens a port, and returns it with the address that it got.
+func (c *Client) Forward(ctx context.Context, port sandbox.Port) (sandbox.Port, error) {
+	info, err := c.update(ctx, Request{Method: MethodForward, Port: port})
+	if err != nil {
+		return sandbox.Port{}, err
+	}
+	return info.Ports[len(info.Ports)-1], nil
+}
+
+// SetTTL stops the sandbox after ttl from now, or with zero, never.
+func (c *Client) SetTTL(ctx context.Context, ttl time.Duration) error {
+	_, err := c.update(ctx, Request{Method: MethodTTL, TTL: ttl})
+	return err
+}
+
+// Config returns the config of the sandbox's template.
+func (c *Client) Config(ctx context.Context) (*snapshotfmt.Config, error) {
+	var config *snapshotfmt.Config
+	err := c.ask(ctx, Request{Method: MethodConfig}, &config)
+	return config, c.Explain(err)
+}
+
+// Console returns the end of the guest's console, as the guest wrote it.
+func (c *Client) Console(ctx context.Context) ([]byte, error) {
+	var console []byte
+	err := c.ask(ctx, Request{Method: MethodConsole}, &console)
+	return console, c.Explain(err)
+}
+
+// Stop flushes the state volume, ends the sandbox and removes its files and any
+// record of its failure. Stopping one that has ended is no error.
+func (c *Client) Stop(ctx context.Context) error {
+	bounded, cancel := context.WithTimeout(ctx, stopTimeout)
+	defer cancel()
+	err := c.ask(bounded, Request{Method: MethodStop}, new(any))
+	if ctx.Err() == nil && bounded.Err() != nil {
+		// It holds its socket open, so the id is still its own.
+		err = errors.Join(errors.New("the supervisor did not answer, and was killed"), unix.Kill(c.Info().PID, unix.SIGKILL))
+		c.awaitEnd()
+	}
+	c.cutTether()
+	if errors.Is(err, wire.ErrClosed) {
+		c.awaitEnd()
+		err = nil
+	}
+	state.Forget(c.dirs, c.id)
+	return err
+}
+
+// Alive reports whether the supervisor is running.
+func (c *Client) Alive() bool { return !state.Gone(c.dirs, c.dir) }
+
+// Wait returns when the sandbox has ended: nil if it was stopped, else why it failed.
+func (c *Client) Wait(ctx context.Context) error {
+	if err := c.ask(ctx, Request{Method: MethodWait}, new(any)); ctx.Err() != nil {
+		return err
+	}
+	c.awaitEnd()
+	return c.failure()
+}
+
+// awaitEnd gives a supervisor whose connections have closed time to finish.
+func (c *Client) awaitEnd() bool {
+	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		if !c.Alive() {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Client) failure() error {
+	if r, err := state.Failure(c.dirs, c.id); err == nil {
+		return fmt.Errorf("sandbox %s %w: %s", r.ID, sandbox.ErrStopped, r.Reason)
+	}
+	return nil
+}
+
+// Explain turns the loss of a connection into the reason why the sandbox ended.
+func (c *Client) Explain(err error) error {
+	if !errors.Is(err, wire.ErrClosed) {
+		return err
+	}
+	if c.awaitEnd() {
+		err = fmt.Errorf("sandbox %s %w", c.id, sandbox.ErrStopped)
+	}
+	return cmp.Or(c.failure(), err)
+}

@@ -1,0 +1,103 @@
+// Package launch starts a sandbox's VMM and its supervisor.
+package launch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/reexec"
+	"github.com/sbxkit/sbxkit/internal/node/scratch"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// Spec says what to restore.
+type Spec = control.Spec
+
+// Start restores a sandbox and returns when it is ready. It ends with this
+// process, however that ends, unless it is detached. The caller may close
+// spec.Hold and spec.Watch afterwards.
+func Start(ctx context.Context, spec Spec) (*control.Client, error) {
+	h := control.Handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Watch: control.Stopwatch{Last: time.Now()}}
+	if !spec.Began.IsZero() {
+		h.Watch.Last = spec.Began
+		h.Watch.Lap("template")
+	}
+	dir, err := state.Create(spec.Dirs)
+	if err != nil {
+		return nil, err
+	}
+	exited := make(chan struct{})
+	socket, err := launch(&h, dir, exited)
+	if err != nil {
+		return nil, errors.Join(err, os.RemoveAll(dir.Name()), dir.Close())
+	}
+	_ = dir.Close() // the supervisor holds the lock now
+	return control.Hand(ctx, &h, socket, exited)
+}
+
+// launch starts the VMM and then, while that loads, the supervisor. It returns
+// the socket to the supervisor, and closes exited when that process has.
+func launch(h *control.Handover, dir *os.File, exited chan<- struct{}) (*os.File, error) {
+	spec, disk := &h.Spec, filepath.Join(dir.Name(), snapshotfmt.FileScratch)
+	var err error
+	if h.VM, err = machine.RestoreSpec(filepath.Base(dir.Name()), dir.Name(), spec.Bundle, disk); err != nil {
+		return nil, err
+	}
+	h.VM.Restore.SmallPages = spec.SmallPages
+	if err := scratch.Take(spec.SpareDir, spec.Bundle.Scratch, disk); err != nil {
+		return nil, err
+	}
+	h.Watch.Lap("disk")
+	vm, err := machine.Launch(spec.Driver, h.VM)
+	if err != nil {
+		return nil, err
+	}
+	h.VMMPID = vm.PID
+	h.Watch.Lap("launch")
+	socket, err := spawn(spec, vm, dir, exited)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("starting the supervisor: %w", err), machine.Own(spec.Driver, vm, nil).Close())
+	}
+	_, _ = vm.Lifeline.Close(), vm.Output.Close() // the supervisor has them
+	return socket, nil
+}
+
+func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}) (*os.File, error) {
+	log, err := os.Create(filepath.Join(dir.Name(), state.LogFile))
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	near, far := os.NewFile(uintptr(fds[0]), "supervisor"), os.NewFile(uintptr(fds[1]), "launcher")
+	defer far.Close()
+
+	cmd := reexec.Command(supervisor.ProcessName, filepath.Base(dir.Name()))
+	cmd.Dir, cmd.Stderr = "/", log
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	// Every slot is filled, so that the runtime there takes none of their numbers.
+	cmd.ExtraFiles = []*os.File{far, vm.Lifeline, vm.Output, dir, cmp.Or(spec.Hold, log), cmp.Or(spec.Watch, log)}
+	if err := cmd.Start(); err != nil {
+		return nil, errors.Join(err, near.Close())
+	}
+	go func() {
+		_ = cmd.Wait() // a failure is in the sandbox's record
+		close(exited)
+	}()
+	return near, nil
+}

@@ -1,0 +1,169 @@
+// Package provision gives a sandbox what its user asked for: ports, drives,
+// secrets and a network.
+package provision
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/node/project"
+	"github.com/sbxkit/sbxkit/internal/node/volume"
+	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
+	"github.com/sbxkit/sbxkit/sandbox"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// Guest is the VM that is provisioned.
+type Guest interface {
+	// Attach puts a file behind the drive that has the given role.
+	Attach(ctx context.Context, role, path string) error
+	Prepare(ctx context.Context, p wire.Prepare) error
+	ServeNetwork(config egress.Config) error
+	// Dial waits until the sandbox takes connections.
+	Dial(ctx context.Context, port int) (wire.Conn, error)
+}
+
+// Resources are what one sandbox holds of the host. Acquire, Attach and Deliver
+// are called in that order; the rest is safe for concurrent use.
+type Resources struct {
+	Dirs   home.Dirs
+	ID     string
+	Config *snapshotfmt.Config
+	Guest  Guest
+	Log    *slog.Logger
+	// Secrets has every value that the guest was given.
+	Secrets redact.History
+
+	options        sandbox.StartOptions
+	acquiring      errgroup.Group
+	ports          []sandbox.Port
+	project, state string
+	request        wire.Prepare
+
+	mu   sync.Mutex
+	held []io.Closer
+}
+
+// Acquire starts to collect the host's side of what o asks for.
+func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
+	r.options, r.request.Files = o, make([]wire.File, len(o.Secrets))
+	r.acquiring.Go(func() error {
+		for _, port := range o.Ports {
+			opened, err := r.Forward(ctx, port)
+			if err != nil {
+				return err
+			}
+			r.ports = append(r.ports, opened)
+		}
+		if o.AuditLog != "" {
+			if _, err := r.auditLog().Write(nil); err != nil {
+				return fmt.Errorf("opening the audit log: %w", err)
+			}
+		}
+		return nil
+	})
+	if o.Project != "" {
+		r.acquiring.Go(func() error {
+			drive, err := project.Drive(ctx, r.Dirs.Projects(), o.Project, project.Options{
+				AllowHome: o.AllowHome, UID: r.Config.Process.UID, GID: r.Config.Process.GID,
+				Exclude: []string{r.Dirs.Data, r.Dirs.Cache, r.Dirs.Config}, // or it could show other volumes
+			})
+			if err == nil {
+				r.Hold(drive.Hold)
+				r.project = drive.Path
+			}
+			return err
+		})
+	}
+	if o.State != "" {
+		r.acquiring.Go(func() error {
+			v, err := volume.Open(r.Dirs.Volumes(), o.State, o.StateSize)
+			if err == nil {
+				r.Hold(v.Lock)
+				r.state = v.Path
+			}
+			return err
+		})
+	}
+	for i, s := range o.Secrets {
+		r.acquiring.Go(func() error {
+			value, err := secret.Spec(s).Fetch(ctx)
+			r.request.Files[i] = r.secretFile(s.ID, value)
+			return err
+		})
+	}
+}
+
+// Attach waits for Acquire, gives the VM its drives and its network, and returns
+// the ports that were opened.
+func (r *Resources) Attach(ctx context.Context) ([]sandbox.Port, error) {
+	if err := r.acquiring.Wait(); err != nil {
+		return nil, err
+	}
+	owner, writable := r.Config.Process, r.options.ProjectWritable
+	err := cmp.Or(
+		r.attach(ctx, snapshotfmt.RoleProject, r.project, wire.Mount{Target: wire.ProjectDir, ReadOnly: !writable, Overlay: writable}),
+		r.attach(ctx, snapshotfmt.RoleState, r.state, wire.Mount{Target: wire.StateDir, UID: owner.UID, GID: owner.GID}))
+	if err != nil {
+		return nil, err
+	}
+	return r.ports, r.Guest.ServeNetwork(egress.Config{Policy: policy.Policy{Allow: r.options.Allow}, Audit: r.auditLog(), Sandbox: r.ID})
+}
+
+func (r *Resources) attach(ctx context.Context, role, path string, mount wire.Mount) error {
+	if path == "" {
+		return nil
+	}
+	for _, drive := range r.Config.Machine.Drives {
+		if drive.Role == role {
+			mount.Device = drive.Device
+			r.request.Mounts = append(r.request.Mounts, mount)
+			return r.Guest.Attach(ctx, role, path)
+		}
+	}
+	return fmt.Errorf("the template has no %s drive: build it again with this release", role)
+}
+
+// Undelivered reports whether the guest has drives to mount or secrets to write.
+func (r *Resources) Undelivered() bool { return len(r.request.Mounts)+len(r.request.Files) > 0 }
+
+// Deliver has the guest do that, and renews the secrets until ctx ends.
+func (r *Resources) Deliver(ctx context.Context) error {
+	if !r.Undelivered() {
+		return nil
+	}
+	if err := r.Guest.Prepare(ctx, r.request); err != nil {
+		return fmt.Errorf("giving the guest its project, state volume and secrets: %w", err)
+	}
+	for _, s := range r.options.Secrets {
+		go secret.Keep(ctx, secret.Spec(s), secretSink{r}, r.Log)
+	}
+	return nil
+}
+
+// Hold keeps c open until Close.
+func (r *Resources) Hold(c io.Closer) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.held = append(r.held, c)
+}
+
+// Close gives everything back. Call it when the VMM has ended.
+func (r *Resources) Close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, c := range r.held {
+		_ = c.Close() // none of them buffers
+	}
+}

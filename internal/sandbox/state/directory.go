@@ -1,0 +1,118 @@
+// Package state keeps the records of a host's sandboxes, and cleans up after
+// supervisors that died.
+package state
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
+	"github.com/sbxkit/sbxkit/internal/vm/platform"
+	"github.com/sbxkit/sbxkit/sandbox"
+)
+
+// A sandbox's directory is locked for as long as its launcher or supervisor
+// lives, so one that is not locked is litter. Beside the VMM's files it holds:
+const (
+	SocketFile = "control.sock"
+	LogFile    = "supervisor.log"
+	recordFile = "sandbox.json"
+)
+
+// Create returns a new sandbox's directory, open and locked.
+func Create(dirs home.Dirs) (*os.File, error) {
+	for {
+		path := filepath.Join(dirs.Sandboxes(), machine.NewID())
+		if err := os.MkdirAll(path, 0o700); err != nil {
+			return nil, fmt.Errorf("making the sandbox's directory (set SBX_HOME to use another place): %w", err)
+		}
+		// Until it is locked, a sweep may take it for litter.
+		dir, err := flock.Open(path, flock.Exclusive)
+		if !errors.Is(err, fs.ErrNotExist) {
+			return dir, err
+		}
+	}
+}
+
+// Gone reports whether the sandbox in a directory has ended, and cleans up if
+// its supervisor could not.
+func Gone(dirs home.Dirs, path string) bool {
+	dir, err := flock.Open(path, flock.TryExclusive)
+	if err != nil {
+		return errors.Is(err, fs.ErrNotExist)
+	}
+	defer dir.Close()
+	machine.KillStrays(path)
+	log, _ := os.ReadFile(filepath.Join(path, LogFile)) // it may have died before either file was written
+	r, err := read(filepath.Join(path, recordFile))
+	if driver, unknown := platform.Driver(r.Driver); unknown == nil {
+		_ = driver.Release(r.VM) // nobody could do more about it
+	}
+	r.ID, r.Dir = filepath.Base(path), path
+	if err == nil || len(log) > 0 {
+		r.Reason = strings.TrimSpace("its supervisor died\n" + printable.Text(string(log)))
+	}
+	_ = r.End(dirs) // the next sweep tries again
+	return true
+}
+
+// Sweep removes what dead supervisors left, and returns the directories of the living.
+func Sweep(dirs home.Dirs) (living []string, _ error) {
+	entries, err := os.ReadDir(dirs.Sandboxes())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if path := filepath.Join(dirs.Sandboxes(), entry.Name()); entry.IsDir() && !Gone(dirs, path) {
+			living = append(living, path)
+		}
+	}
+	return living, nil
+}
+
+// List describes the running sandboxes and those that failed lately, oldest first.
+func List(dirs home.Dirs) ([]Record, error) {
+	living, err := Sweep(dirs)
+	if err != nil {
+		return nil, err
+	}
+	all := failures(dirs)
+	for _, dir := range living {
+		r, err := read(filepath.Join(dir, recordFile))
+		if err == nil && !slices.ContainsFunc(all, func(failed Record) bool { return failed.ID == r.ID }) {
+			all = append(all, r)
+		}
+	}
+	return oldestFirst(all), nil
+}
+
+// Find returns the sandbox, running or failed, whose id is or alone begins with id.
+func Find(dirs home.Dirs, id string) (Record, error) {
+	id = strings.ToLower(strings.TrimSpace(id))
+	if len(id) == wire.HostnameLength && filepath.Base(id) == id {
+		if r, err := read(filepath.Join(dirs.Sandboxes(), id, recordFile)); err == nil && !Gone(dirs, r.Dir) {
+			return r, nil
+		}
+	}
+	all, err := List(dirs)
+	if err != nil {
+		return Record{}, err
+	}
+	all = slices.DeleteFunc(all, func(r Record) bool { return id == "" || !strings.HasPrefix(r.ID, id) })
+	switch len(all) {
+	case 0:
+		return Record{}, fmt.Errorf("%w %q: `sbxpull ps` lists them", sandbox.ErrNoSandbox, id)
+	case 1:
+		return all[0], nil
+	}
+	return Record{}, fmt.Errorf("%d sandboxes begin with %q: give more of the id", len(all), id)
+}

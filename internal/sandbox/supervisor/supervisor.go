@@ -1,0 +1,128 @@
+// Package supervisor is the process that owns one sandbox: its VMM, channel,
+// network, ports, secrets and deadline. Everything else is a client of its
+// socket, and if it dies, its VM dies.
+//
+// One goroutine owns the state, and never waits for the guest. Waits run aside,
+// and report back as events.
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/provision"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+// phase is where a supervisor is. One that is not a sandbox.State is listed as
+// the one before it.
+type phase string
+
+const (
+	starting phase = "starting"
+	warm     phase = "warm"
+	claiming phase = "claiming"
+	running  phase = "running"
+	stopping phase = "stopping"
+	ended    phase = "ended"
+)
+
+var transitions = map[phase][]phase{
+	starting: {warm, claiming, stopping},
+	warm:     {claiming, stopping},
+	claiming: {running, stopping},
+	running:  {stopping},
+	stopping: {ended},
+}
+
+// answer ends a request.
+type answer func(result any, err error)
+
+type supervisor struct {
+	spec      control.Spec
+	vm        virtualMachine
+	guest     agent
+	resources *provision.Resources
+
+	events          chan func()
+	asides, replies sync.WaitGroup
+	// ctx ends when stopping begins.
+	ctx    context.Context
+	cancel context.CancelFunc
+	// provisioned is closed when the guest has its drives and secrets.
+	provisioned chan struct{}
+	// gone is closed when nothing is left of the sandbox.
+	gone chan struct{}
+
+	// The rest belongs to the goroutine in run.
+	phase    phase
+	record   state.Record
+	defaults snapshotfmt.Process
+	expiry   *time.Timer
+	hasState bool
+	// failure is why it stops, or nil if it was asked to.
+	failure error
+	// atEnd are told whether the end was clean.
+	atEnd []func(error)
+}
+
+func newSupervisor(spec control.Spec, record state.Record, vm virtualMachine) *supervisor {
+	s := &supervisor{
+		spec: spec, vm: vm, record: record, phase: starting,
+		events: make(chan func()), provisioned: make(chan struct{}), gone: make(chan struct{}),
+	}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.guest = agent{vm, guest.NewClient(vm.Open), s}
+	// What is logged joins the console, so `sbxpull logs` shows it.
+	log := logging.New(log.New(vm.Console(), "supervisor: ", 0).Printf)
+	s.resources = &provision.Resources{Dirs: spec.Dirs, ID: record.ID, Config: spec.Bundle.Config, Guest: s.guest, Log: log}
+	return s
+}
+
+// run handles events until the sandbox has ended.
+func (s *supervisor) run() {
+	for s.phase != ended {
+		(<-s.events)()
+	}
+	close(s.gone)
+}
+
+// post hands run an event, and reports whether it was still there to take it.
+func (s *supervisor) post(event func()) bool {
+	select {
+	case s.events <- event:
+		return true
+	case <-s.gone:
+		return false
+	}
+}
+
+// aside does work that may wait, and then posts its result. Stopping waits for
+// it, so it must return soon after s.ctx ends.
+func (s *supervisor) aside(work func() error, then func(error)) {
+	s.asides.Go(func() {
+		err := work()
+		s.post(func() { then(err) })
+	})
+}
+
+func (s *supervisor) enter(next phase) {
+	if !slices.Contains(transitions[s.phase], next) {
+		panic(fmt.Sprintf("a sandbox cannot go from %s to %s", s.phase, next))
+	}
+	s.phase = next
+}
+
+// publish writes the record where listings read it, and returns a copy.
+func (s *supervisor) publish() (state.Record, error) { return s.record, s.record.Write() }
+
+// mask hides the sandbox's secrets in what is reported or recorded.
+func (s *supervisor) mask(text string) string { return s.resources.Secrets.Set().MaskString(text) }

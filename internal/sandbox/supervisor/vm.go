@@ -1,0 +1,76 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/machine"
+)
+
+// stepTimeout bounds each wait for the VMM or the agent on the way to ready.
+const stepTimeout = 2 * time.Minute
+
+// virtualMachine is a *machine.Machine, or a test's stand-in.
+type virtualMachine interface {
+	Connect(ctx context.Context) error
+	Open(ctx context.Context, request []byte) (wire.Conn, error)
+	Attach(ctx context.Context, role, path string) error
+	ServeNetwork(config egress.Config) error
+	// Wait returns why the channel to the agent ended.
+	Wait() error
+	Err() error
+	Explain(err error) error
+	Console() *printable.Tail
+	Close() error
+}
+
+type realMachine struct{ *machine.Machine }
+
+func (m realMachine) Wait() error { return m.Channel().Wait() }
+
+func (m realMachine) Open(ctx context.Context, request []byte) (wire.Conn, error) {
+	return m.Channel().Open(ctx, request)
+}
+
+// agent is the guest, with a bound on each wait. It is a provision.Guest.
+type agent struct {
+	virtualMachine
+	*guest.Client
+	owner *supervisor
+}
+
+func (a agent) step(ctx context.Context, problem string, do func(context.Context) error) error {
+	late := errors.New(problem + " within " + stepTimeout.String())
+	ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, late)
+	defer cancel()
+	err := do(ctx)
+	if errors.Is(err, late) {
+		return fmt.Errorf("%w%s", late, a.Console().Quote("the console ended with"))
+	}
+	return err
+}
+
+func (a agent) Attach(ctx context.Context, role, path string) error {
+	return a.step(ctx, "the VMM did not take the "+role+" drive", func(ctx context.Context) error { return a.virtualMachine.Attach(ctx, role, path) })
+}
+
+func (a agent) Prepare(ctx context.Context, p wire.Prepare) error {
+	return a.step(ctx, "the guest did not take them", func(ctx context.Context) error { return a.Explain(a.Client.Prepare(ctx, p)) })
+}
+
+func (a agent) renew(ctx context.Context) error {
+	return a.step(ctx, "the guest's agent did not answer", func(ctx context.Context) error { return a.Explain(a.Renew(ctx, a.owner.resources.ID)) })
+}
+
+func (a agent) Dial(ctx context.Context, port int) (wire.Conn, error) {
+	if _, err := a.owner.awaitCommands(); err != nil {
+		return nil, err
+	}
+	return a.DialStream(ctx, port)
+}

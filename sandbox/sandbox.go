@@ -1,0 +1,23 @@
+// Package sandbox holds the types and errors of sandboxes, for both ways to reach
+// them: package host in this process, and package client through the daemon.
+package sandbox
+
+import "github.com/sbxkit/sbxkit/internal/base/errkind"
+
+// Errors that callers can tell apart, with errors.Is.
+var (
+	// ErrInvalidOption marks a StartOptions, Port or Command that cannot be right.
+	ErrInvalidOption = errkind.ErrInvalid
+	// ErrNoSandbox means that no sandbox has the id.
+	ErrNoSandbox = errkind.ErrNoSandbox
+	// ErrStopped means that the sandbox has ended. The message gives the reason.
+	ErrStopped = errkind.ErrStopped
+	// ErrNotWarm means that no sandbox of the digest waits in the pool.
+	ErrNotWarm = errkind.ErrNotWarm
+	// ErrVolumeInUse means that a sandbox has the state volume.
+	ErrVolumeInUse = errkind.ErrVolumeInUse
+	// ErrOutputLimit means that a command passed its MaxOutput and was killed.
+	ErrOutputLimit = errkind.ErrOutputLimit
+	// ErrIncompatible means that this host cannot restore a template.
+	ErrIncompatible = errkind.ErrIncompatible
+)
