@@ -2,6 +2,7 @@
 package sparse
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -101,6 +102,9 @@ func copyData(out, in *os.File) error {
 	if err != nil {
 		return err
 	}
+	if OnFUSE(in) {
+		return errors.Join(copyNonZero(out, in, info.Size()), out.Truncate(info.Size()))
+	}
 	for r, err := range Data(in) {
 		if err != nil {
 			return err
@@ -117,4 +121,27 @@ func copyData(out, in *os.File) error {
 		}
 	}
 	return out.Truncate(info.Size())
+}
+
+// OnFUSE reports whether f is served by a process, which may not show its holes.
+func OnFUSE(f *os.File) bool {
+	var fs unix.Statfs_t
+	return unix.Fstatfs(int(f.Fd()), &fs) == nil && fs.Type == unix.FUSE_SUPER_MAGIC
+}
+
+// copyNonZero makes holes of its own, for a file whose filesystem shows none.
+func copyNonZero(out, in *os.File, size int64) error {
+	const step = 64 << 10
+	buf, zeros := make([]byte, step), make([]byte, step)
+	for offset := int64(0); offset < size; offset += step {
+		data := buf[:min(step, size-offset)]
+		_, err := in.ReadAt(data, offset)
+		if err == nil && !bytes.Equal(data, zeros[:len(data)]) {
+			_, err = out.WriteAt(data, offset)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -37,6 +37,8 @@ const (
 
 	listenerFD = 3
 	lockFD     = 4
+	// FirstFD is the descriptor at which a server finds Launch.Files.
+	FirstFD = 5
 )
 
 // Place is where one template's server lives. There is at most one at a time.
@@ -56,6 +58,7 @@ type Launch struct {
 	Name  string
 	Args  []string
 	Input []byte
+	Files []*os.File
 }
 
 // Connect returns once the template can be restored, starting a server if there
@@ -79,6 +82,15 @@ func (p Place) Connect(ctx context.Context, launch Launch, fill bool) (*os.File,
 		}
 	}
 	return nil, context.Cause(ctx)
+}
+
+// Join is Connect to a server that is running. It starts none.
+func (p Place) Join(ctx context.Context) (*os.File, error) {
+	watch, err := p.greet(ctx, false)
+	if watch == nil && err == nil {
+		err = errors.New("the page server has ended")
+	}
+	return watch, err
 }
 
 func (p Place) socket() string { return filepath.Join(p.Dir, socketFile) }
@@ -169,7 +181,7 @@ func (p Place) launchIfAbsent(launch Launch) (launched bool, err error) {
 	defer log.Close()
 
 	cmd := reexec.Command(launch.Name, launch.Args...)
-	cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = bytes.NewReader(launch.Input), log, []*os.File{socket, lock}
+	cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = bytes.NewReader(launch.Input), log, append([]*os.File{socket, lock}, launch.Files...)
 	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
 	if err := cmd.Start(); err != nil {
 		return false, err

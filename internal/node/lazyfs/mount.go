@@ -1,5 +1,6 @@
 // Package lazyfs shows a template's memory and rootfs through FUSE: to serve
-// them before they have been downloaded, and to record which pages are read.
+// them before they have been downloaded or put together, and to record which
+// pages are read.
 package lazyfs
 
 import (
@@ -50,7 +51,7 @@ func mount(dir string, bundle *snapshotfmt.Bundle, before beforeRead) (_ *mounte
 			m.close()
 		}
 	}()
-	var nodes []*fileNode
+	var files []File
 	for _, name := range []string{snapshotfmt.FileMemory, snapshotfmt.FileRootfs} {
 		f, err := os.Open(bundle.Path(name))
 		if err != nil {
@@ -61,22 +62,47 @@ func mount(dir string, bundle *snapshotfmt.Bundle, before beforeRead) (_ *mounte
 		if err != nil {
 			return nil, err
 		}
-		nodes = append(nodes, &fileNode{name: name, backing: f, size: info.Size(), before: before})
+		files = append(files, File{name, info.Size(), readFunc(func(buf []byte, offset int64) (int, error) {
+			if err := before(name, offset, int64(len(buf))); err != nil {
+				return 0, err
+			}
+			return f.ReadAt(buf, offset)
+		})})
 	}
-	if err := errors.Join(Unmount(dir), os.MkdirAll(dir, 0o700)); err != nil {
+	// The kernel's guesses would inflate a recording, and turn into requests to the store.
+	if err := mountFiles(dir, snapshotfmt.PageSize, files...); err != nil {
 		return nil, err
+	}
+	return m, nil
+}
+
+// File is one that a mount shows.
+type File struct {
+	Name string
+	Size int64
+	io.ReaderAt
+}
+
+type readFunc func(buf []byte, offset int64) (int, error)
+
+func (read readFunc) ReadAt(buf []byte, offset int64) (int, error) { return read(buf, offset) }
+
+func mountFiles(dir string, readAhead int, files ...File) error {
+	if err := errors.Join(Unmount(dir), os.MkdirAll(dir, 0o700)); err != nil {
+		return err
 	}
 	root := new(fs.Inode)
 	opts := mountOptions()
+	opts.MaxReadAhead = readAhead
 	opts.OnAdd = func(ctx context.Context) {
-		for _, node := range nodes {
-			root.AddChild(node.name, root.NewPersistentInode(ctx, node, fs.StableAttr{}), false)
+		for _, f := range files {
+			root.AddChild(f.Name, root.NewPersistentInode(ctx, &fileNode{file: f}, fs.StableAttr{}), false)
 		}
 	}
 	if err := mountTree(dir, root, opts); err != nil {
-		return nil, fmt.Errorf("%w (%s): install fuse3, and give this user /dev/fuse", ErrUnavailable, strings.TrimSpace(err.Error()))
+		return fmt.Errorf("%w (%s): install fuse3, and give this user /dev/fuse", ErrUnavailable, strings.TrimSpace(err.Error()))
 	}
-	return m, nil
+	return nil
 }
 
 // mountTree keeps the FUSE device from child processes. go-fuse does not when
@@ -108,10 +134,7 @@ func mountOptions() *fs.Options {
 			DirectMountStrict: root,
 			// A jailed Firecracker has a uid of its own. Other users are kept out
 			// by the directory above the mount.
-			AllowOther: root,
-			// The kernel's guesses would inflate a recording, and turn into
-			// requests to the store. Zero would mean the default.
-			MaxReadAhead:             snapshotfmt.PageSize,
+			AllowOther:               root,
 			MaxBackground:            64,
 			ExplicitDataCacheControl: true,
 			DisableXAttrs:            true,
@@ -175,10 +198,7 @@ func fusermount() string {
 // fileNode is a file that can be read but not written.
 type fileNode struct {
 	fs.Inode
-	name    string
-	backing *os.File
-	size    int64
-	before  beforeRead
+	file File
 }
 
 var (
@@ -188,7 +208,7 @@ var (
 )
 
 func (n *fileNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
-	out.Mode, out.Nlink, out.Size = 0o644, 1, uint64(n.size)
+	out.Mode, out.Nlink, out.Size = 0o644, 1, uint64(n.file.Size)
 	return 0
 }
 
@@ -200,15 +220,12 @@ func (n *fileNode) Open(context.Context, uint32) (fs.FileHandle, uint32, syscall
 
 // Read ignores interrupts, since a page fault that gets EINTR is a SIGBUS.
 func (n *fileNode) Read(_ context.Context, _ fs.FileHandle, buf []byte, offset int64) (fuse.ReadResult, syscall.Errno) {
-	buf = buf[:max(0, min(int64(len(buf)), n.size-offset))]
+	buf = buf[:max(0, min(int64(len(buf)), n.file.Size-offset))]
 	if len(buf) == 0 {
 		return fuse.ReadResultData(nil), 0
 	}
-	if err := n.before(n.name, offset, int64(len(buf))); err != nil {
-		return nil, syscall.EIO
-	}
 	// A short read is an error too: the kernel would pad it with zeros.
-	if _, err := n.backing.ReadAt(buf, offset); err != nil {
+	if _, err := n.file.ReadAt(buf, offset); err != nil {
 		return nil, syscall.EIO
 	}
 	return fuse.ReadResultData(buf), 0

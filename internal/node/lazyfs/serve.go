@@ -17,7 +17,6 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
-	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -67,6 +66,25 @@ type server struct {
 // no clients and no fill to finish, or after it has told them of a failure: a
 // page that did not come within timeout is one.
 func (p Place) Serve(ctx context.Context, timeout time.Duration, log *slog.Logger, open func(context.Context) (Pages, error)) error {
+	return p.serve(ctx, &server{timeout: timeout, log: log}, func(s *server) (*mounted, error) { return s.start(p.Mount, open) })
+}
+
+// ServeFile is Serve for one file that needs no downloading. A read that fails
+// is a failure, and so is the end of ctx. The kernel may read readAhead bytes
+// around each page that is asked for.
+func (p Place) ServeFile(ctx context.Context, file File, readAhead int) error {
+	return p.serve(ctx, new(server), func(s *server) (*mounted, error) {
+		return &mounted{dir: p.Mount}, mountFiles(p.Mount, readAhead, File{file.Name, file.Size, readFunc(func(buf []byte, offset int64) (int, error) {
+			n, err := file.ReadAt(buf, offset)
+			if err != nil {
+				err = fmt.Errorf("reading the %s at byte %d: %w", file.Name, offset, err)
+			}
+			return n, s.failRead(err)
+		})})
+	})
+}
+
+func (p Place) serve(ctx context.Context, s *server, start func(*server) (*mounted, error)) error {
 	syscall.CloseOnExec(lockFD)
 	inherited := os.NewFile(listenerFD, socketFile)
 	listener, err := net.FileListener(inherited)
@@ -79,12 +97,12 @@ func (p Place) Serve(ctx context.Context, timeout time.Duration, log *slog.Logge
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
-	s := &server{timeout: timeout, log: log, ready: make(chan struct{}), hot: make(chan struct{}), unused: make(chan struct{})}
+	s.ready, s.hot, s.unused = make(chan struct{}), make(chan struct{}), make(chan struct{})
 	s.ctx, s.fail = context.WithCancelCause(ctx)
 	go s.accept(listener)
 	time.AfterFunc(firstClientWait, func() { s.update(func() bool { return true }) })
 
-	m, err := s.start(p.Mount, open)
+	m, err := start(s)
 	if err != nil {
 		s.fail(err)
 	} else {
@@ -134,7 +152,10 @@ func (s *server) start(dir string, open func(context.Context) (Pages, error)) (*
 }
 
 func (s *server) beforeRead(name string, offset, length int64) error {
-	err := s.fetch(name, offset, length)
+	return s.failRead(s.fetch(name, offset, length))
+}
+
+func (s *server) failRead(err error) error {
 	if err != nil {
 		s.fail(err)
 		s.awaitStop()
@@ -156,7 +177,7 @@ func (s *server) fetch(name string, offset, length int64) error {
 			return context.Cause(s.ctx)
 		case ctx.Err() != nil:
 			return errors.Join(s.tooSlow(fmt.Sprintf("page %d of %s", offset/snapshotfmt.PageSize, name)), last)
-		case !errors.Is(err, registry.ErrTemporary):
+		case !errors.Is(err, errkind.ErrTemporary):
 			return err
 		}
 		last = err
@@ -165,7 +186,7 @@ func (s *server) fetch(name string, offset, length int64) error {
 }
 
 func (s *server) tooSlow(what string) error {
-	return errkind.Mark(fmt.Errorf("the store did not deliver %s within %v (lazy_timeout)", what, s.timeout), registry.ErrTemporary)
+	return errkind.Mark(fmt.Errorf("the store did not deliver %s within %v (lazy_timeout)", what, s.timeout), errkind.ErrTemporary)
 }
 
 func (s *server) awaitStop() {

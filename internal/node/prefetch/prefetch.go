@@ -50,9 +50,9 @@ func Hot(bundle snapshotfmt.Bundle, hotFile string) {
 		fds = append(fds, fd)
 	}
 	extent := func(i int) (fd int, offset, length int64) {
-		r := records[i*hotRecordSize:]
-		page, count := binary.LittleEndian.Uint32(r[1:]), binary.LittleEndian.Uint32(r[5:])
-		return fds[r[0]&1], int64(page) * snapshotfmt.PageSize, int64(count) * snapshotfmt.PageSize
+		record := records[i*hotRecordSize:]
+		r := decodeRange(record)
+		return fds[record[0]&1], r.Offset, r.Length
 	}
 
 	// Thousands of calls would take a core from a restore that needs none.
@@ -65,6 +65,31 @@ func Hot(bundle snapshotfmt.Bundle, hotFile string) {
 	for i := 0; i < extents && !warm; i++ {
 		readAhead(extent(i))
 	}
+}
+
+// Ranges asks the kernel to read parts of a file into the page cache.
+func Ranges(f *os.File, ranges []sparse.Range) {
+	for _, r := range ranges {
+		readAhead(int(f.Fd()), r.Offset, r.Length)
+	}
+}
+
+// HotMemory returns about the first size bytes of memory that a hot file lists,
+// if it can be read.
+func HotMemory(hotFile string, size int64) (ranges []sparse.Range) {
+	records, _ := os.ReadFile(hotFile)
+	for r := range slices.Chunk(records, hotRecordSize) {
+		if len(r) == hotRecordSize && r[0] == 0 && size > 0 {
+			ranges = append(ranges, decodeRange(r))
+			size -= ranges[len(ranges)-1].Length
+		}
+	}
+	return ranges
+}
+
+func decodeRange(record []byte) sparse.Range {
+	page, count := binary.LittleEndian.Uint32(record[1:]), binary.LittleEndian.Uint32(record[5:])
+	return sparse.Range{Offset: int64(page) * snapshotfmt.PageSize, Length: int64(count) * snapshotfmt.PageSize}
 }
 
 func resident(fd int, offset int64) bool {
