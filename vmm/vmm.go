@@ -66,6 +66,8 @@ type Restore struct {
 	State  string `json:"state"`
 	// SmallPages keeps faults on Memory to one page each, to record a hot set.
 	SmallPages bool `json:"smallPages,omitempty"`
+	// TrackChanges lets the VM be captured: see Capturer. It cannot start later.
+	TrackChanges bool `json:"trackChanges,omitempty"`
 }
 
 // Files tie a VMM process to its owner. The caller closes them after Launch.

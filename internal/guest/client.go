@@ -84,8 +84,14 @@ func (c *Client) Lookup(ctx context.Context, user string) (wire.Account, error) 
 	return account, err
 }
 
-// Prepare mounts, writes and removes files in one round trip.
+// Prepare mounts, writes and removes files. What it writes to a tmpfs leaves no
+// trace in a capture once it is removed or replaced, unless a program read it.
 func (c *Client) Prepare(ctx context.Context, p wire.Prepare) error {
+	if len(p.Files) > 0 {
+		if offered, err := c.prepareSealed(ctx, &p); offered {
+			return err
+		}
+	}
 	return c.call(ctx, wire.OpPrepare, &p, nil)
 }
 

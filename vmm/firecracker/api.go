@@ -11,9 +11,7 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"path/filepath"
-	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -61,8 +59,7 @@ func dialAPI(ctx context.Context, dir string) (*api, error) {
 }
 
 func hasEnded(dir string) bool {
-	text, _ := os.ReadFile(filepath.Join(dir, pidFile))
-	pid, err := strconv.Atoi(string(text))
+	pid, err := launch.PID(dir)
 	return err == nil && unix.Kill(pid, 0) == unix.ESRCH
 }
 

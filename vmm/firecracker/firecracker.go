@@ -11,7 +11,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/release"
@@ -23,10 +22,7 @@ import (
 const Name = "firecracker"
 
 // Names in a VM's Dir.
-const (
-	workDir = "vmm" // Firecracker's working directory, or a link to its jail
-	pidFile = "vmm.pid"
-)
+const workDir = "vmm" // Firecracker's working directory, or a link to its jail
 
 // Names in the working directory.
 const (
@@ -54,6 +50,14 @@ func Probe(ctx context.Context, path string) (vmm.Info, error) {
 	}
 	format, err := askVersion(ctx, path, "--snapshot-version")
 	return vmm.Info{Name: Name, Path: path, Version: version.String(), SnapshotVersion: format.String()}, err
+}
+
+// checkSaves refuses a Firecracker that may restore snapshots, but not make them.
+func checkSaves(version release.Version) error {
+	if version.Before(1, 16, 1) {
+		return fmt.Errorf("snapshots that Firecracker %s makes lack a CPU register, and their guests can crash: install 1.16.1 or later", version)
+	}
+	return nil
 }
 
 func askVersion(ctx context.Context, path, flag string) (release.Version, error) {
@@ -102,7 +106,7 @@ func (d *driver) launch(spec vmm.Spec, files vmm.Files) (pid int, err error) {
 		return 0, err
 	}
 	// Connect, which may be in another process, has to notice an early end.
-	return pid, os.WriteFile(filepath.Join(spec.Dir, pidFile), []byte(strconv.Itoa(pid)), 0o600)
+	return pid, launch.RecordPID(spec.Dir, pid)
 }
 
 func (d *driver) Release(spec vmm.Spec) error {

@@ -34,6 +34,10 @@ type vm struct {
 
 	mu   sync.Mutex // guards the API's exchanges and spec.Drives
 	spec vmm.Spec
+	// wasReset is set once a frozen guest has been told that its vsock is cut.
+	wasReset bool
+
+	history history
 }
 
 // file is a host file that Firecracker opens by name.
@@ -125,9 +129,10 @@ func kernelArguments() []string {
 func (v *vm) restore(ctx context.Context, drives []file) error {
 	files := append(drives, file{name: memoryFile, path: v.spec.Restore.Memory}, file{name: stateFile, path: v.spec.Restore.State})
 	return v.callWith(ctx, files, request{http.MethodPut, "/snapshot/load", object{
-		"snapshot_path": stateFile,
-		"mem_backend":   object{"backend_type": "File", "backend_path": memoryFile},
-		"resume_vm":     true,
+		"snapshot_path":     stateFile,
+		"mem_backend":       object{"backend_type": "File", "backend_path": memoryFile},
+		"resume_vm":         true,
+		"track_dirty_pages": v.spec.Restore.TrackChanges,
 	}})
 }
 
@@ -178,11 +183,8 @@ func (v *vm) Snapshot(ctx context.Context, memory, state string) error {
 	if !v.tracksPages && hasSwap() {
 		kind = "Full"
 	}
-	err := v.api.call(ctx,
-		request{http.MethodPatch, "/vm", object{"state": "Paused"}},
-		request{http.MethodPut, "/snapshot/create", object{"snapshot_type": kind, "snapshot_path": stateFile, "mem_file_path": memoryFile}})
-	if err != nil {
-		return fmt.Errorf("saving the guest: %w", err)
+	if err := v.api.call(ctx, setState("Paused"), createSnapshot(kind, memoryFile, stateFile)); err != nil {
+		return fmt.Errorf("saving the guest: %w", withErrno(err))
 	}
 	return errors.Join(v.collect(memoryFile, memory), v.collect(stateFile, state))
 }
@@ -209,4 +211,8 @@ func (v *vm) collect(name, path string) error {
 	return nil
 }
 
-func (v *vm) Close() error { return v.api.conn.Close() }
+func (v *vm) Close() error {
+	err := v.api.conn.Close()
+	v.history.close()
+	return err
+}

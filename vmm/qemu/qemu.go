@@ -26,6 +26,7 @@ const (
 	agentSocket   = "agent.sock"
 	memoryFile    = "qemu.memory"
 	stateFile     = "qemu.state"
+	pagesPipe     = "qemu.pages"
 )
 
 // The descriptors that QEMU inherits.
@@ -79,6 +80,9 @@ func (d *driver) Release(vmm.Spec) error { return nil }
 
 func (d *driver) Launch(spec vmm.Spec, files vmm.Files) (int, error) {
 	pid, err := d.launch(spec, files)
+	if err == nil && launch.CheckCapture(spec) == nil {
+		err = launch.RecordPID(spec.Dir, pid) // a capture reads its memory
+	}
 	if err != nil {
 		return 0, fmt.Errorf("starting QEMU: %w", err)
 	}

@@ -24,6 +24,8 @@ type vm struct {
 
 	mu   sync.Mutex // guards the monitor's exchanges and spec.Drives
 	spec vmm.Spec
+	// header starts the state that the VM was restored from, if it tracks changes.
+	header []byte
 }
 
 func (d *driver) Connect(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
@@ -44,6 +46,9 @@ func (d *driver) Connect(ctx context.Context, spec vmm.Spec) (vmm.VM, error) {
 	step, commands := "booting", []command{{Execute: "qmp_capabilities"}, {Execute: "cont"}}
 	if spec.Restore != nil {
 		step = "loading the snapshot"
+		if spec.Restore.TrackChanges {
+			v.header = readHeader(spec.Restore.State)
+		}
 		uri := fmt.Sprintf("fd:%d", stateFD)
 		if d.migratesToFiles() {
 			uri = fmt.Sprintf("file:/proc/self/fd/%d", stateFD)

@@ -20,6 +20,8 @@ type agent struct {
 	identity identity
 	mounts   mounts
 	network  network
+	hold     hold
+	secrets  secrets
 }
 
 // Run serves the host until the guest stops. It returns only on failure.
@@ -29,6 +31,9 @@ func Run() error {
 		return err
 	}
 	return acceptChannels(func(channel io.ReadWriteCloser) {
+		if a.hold.resumeOn(channel) {
+			return
+		}
 		session := wire.NewSession(channel)
 		// The end of a channel is no fault: a snapshot closes it.
 		_ = session.Serve(func(stream *wire.Stream, request []byte) { a.accept(session, stream, request) })
@@ -72,17 +77,25 @@ func handlerFor(op wire.Op) handler {
 		return (*agent).lookup
 	case wire.OpFlush:
 		return (*agent).flush
+	case wire.OpRefresh:
+		return (*agent).refresh
+	case wire.OpSealed:
+		return (*agent).prepareSealed
 	}
 	return nil
 }
 
 func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
 	op, args := wire.SplitRequest(request)
+	if op == wire.OpHold {
+		a.holdSession(session, stream)
+		return
+	}
 	c := &call{Messages: wire.NewMessages(stream), stream: stream, args: args}
 	if op == wire.OpQuiesce {
 		session.AbortStreams(stream)
 	}
-	if op == wire.OpQuiesce || op == wire.OpRenew {
+	if op == wire.OpQuiesce || op == wire.OpRenew || op == wire.OpRefresh {
 		// On either side of a snapshot, no other goroutine runs and no frame follows.
 		a.serve(op, c)
 		stream.Drop()

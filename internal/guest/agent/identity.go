@@ -26,6 +26,9 @@ const (
 	busIDFile = "/var/lib/dbus/machine-id"
 )
 
+// identityFiles hold the hostname or the machine id.
+var identityFiles = [...]string{hostsFile, hostnameFile, machineIDFile}
+
 // identity is what must differ between clones. Its files are in memory, mounted
 // over the image's and mapped before the snapshot, so that renewing them is a
 // copy; a write through the overlay would take a third of the restore.
@@ -79,7 +82,7 @@ func (id *identity) mapFiles() error {
 	if err := os.WriteFile(backing(machineIDFile), []byte(id.machineID+"\n"), 0o644); err != nil {
 		return err
 	}
-	for _, target := range []string{hostsFile, hostnameFile, machineIDFile} {
+	for _, target := range identityFiles {
 		data, err := mapFile(backing(target))
 		if err != nil {
 			return fmt.Errorf("mapping %s: %w", target, err)
@@ -138,18 +141,26 @@ func (a *agent) renew(c *call) (wire.Record, error) {
 	if len(r.Hostname) != wire.HostnameLength || len(r.MachineID) != wire.MachineIDLength {
 		return nil, fmt.Errorf("%w: an identity of the wrong length", wire.ErrProtocol)
 	}
-	now := unix.NsecToTimespec(r.UnixNano)
-	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
-		return nil, fmt.Errorf("setting the clock: %w", err)
-	}
-	if err := a.identity.reseed(r.Seed); err != nil {
-		return nil, fmt.Errorf("reseeding the kernel's random generator: %w", err)
+	if err := errors.Join(a.identity.catchUp(&r), a.followEdits()); err != nil {
+		return nil, err
 	}
 	if err := unix.Sethostname([]byte(r.Hostname)); err != nil {
 		return nil, fmt.Errorf("setting the hostname: %w", err)
 	}
 	a.identity.hostname, a.identity.machineID = r.Hostname, r.MachineID
 	return nil, a.identity.write()
+}
+
+// catchUp is what any guest needs that has stood still.
+func (id *identity) catchUp(r *wire.Renew) error {
+	now := unix.NsecToTimespec(r.UnixNano)
+	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+		return fmt.Errorf("setting the clock: %w", err)
+	}
+	if err := id.reseed(r.Seed); err != nil {
+		return fmt.Errorf("reseeding the kernel's random generator: %w", err)
+	}
+	return nil
 }
 
 // reseed does not rely on VMGenID, which some kernels lack and the rest act on

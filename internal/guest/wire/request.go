@@ -21,12 +21,15 @@ const (
 	OpImport                // Import; the host sends entries
 	OpLookup                // Lookup -> Account
 	OpFlush                 // Flush: end every process and put the drives in order
+	OpHold                  // keep the streams, and say no more until the host does: see hold.go
+	OpRefresh               // Renew, of which only the clock and the seed count
+	OpSealed                // SealKey; the host then sends a Prepare under a Seal
 	opEnd
 )
 
 // String is the operation's name among an agent's capabilities.
 func (op Op) String() string {
-	names := [...]string{"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush"}
+	names := [...]string{"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed"}
 	if op == 0 || int(op) >= len(names) {
 		return fmt.Sprintf("operation %d", uint8(op))
 	}

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -16,6 +17,7 @@ func RestoreSpec(id, dir string, bundle snapshotfmt.Bundle, scratch string) (vmm
 	}
 	spec := Spec(id, dir, bundle.Config.Machine, map[string]string{snapshotfmt.RoleRootfs: bundle.Rootfs, snapshotfmt.RoleScratch: scratch})
 	spec.Restore = &vmm.Restore{Memory: bundle.Memory, State: bundle.VMState}
+	spec.Restore.TrackChanges = slices.Contains(bundle.Config.Agent.Capabilities, wire.OpHold.String())
 	return spec, nil
 }
 

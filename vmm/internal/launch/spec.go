@@ -98,8 +98,21 @@ func Placeholder(drives []vmm.Drive, id string) (int, error) {
 // CheckSnapshot says whether the VM of spec may be saved to paths.
 func CheckSnapshot(spec vmm.Spec, paths ...string) error {
 	if spec.Boot == nil {
-		return errors.New("a restored VM cannot be snapshotted")
+		return errors.New("a restored VM cannot be snapshotted: capture its changes instead")
 	}
+	return CheckNew(paths...)
+}
+
+// CheckCapture says whether the VM of spec may be frozen.
+func CheckCapture(spec vmm.Spec) error {
+	if spec.Restore == nil || !spec.Restore.TrackChanges {
+		return errors.New("only a VM that was restored with TrackChanges can be captured")
+	}
+	return nil
+}
+
+// CheckNew refuses paths that exist: a VMM would write into the file, which may be shared.
+func CheckNew(paths ...string) error {
 	for _, path := range paths {
 		if _, err := os.Lstat(path); err == nil {
 			return &os.PathError{Op: "snapshot", Path: path, Err: os.ErrExist}
