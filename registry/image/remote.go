@@ -3,7 +3,7 @@ package image
 import (
 	"bytes"
 	"context"
-	"errors"
+	"fmt"
 	"io"
 	"strings"
 	"sync"
@@ -25,7 +25,7 @@ func namesHost(reference string) bool {
 
 func parseReference(reference string) (registry.Ref, error) {
 	if scheme, _, ok := strings.Cut(strings.ToLower(reference), "://"); ok && scheme != "http" && scheme != "https" {
-		return registry.Ref{}, errors.New("write " + forms)
+		return registry.Ref{}, fmt.Errorf("%s:// names no container image: write %s", scheme, forms)
 	}
 	if !namesHost(reference) {
 		reference = "docker.io/" + reference

@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/rootfs"
 )
 
 // copyAction is COPY or ADD.
@@ -149,7 +150,9 @@ func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 	if c.Path == "" {
 		return invalidf("the directory is empty: is a variable not set?")
 	}
-	s.config.WorkingDir = s.absolute(c.Path)
+	if s.config.WorkingDir = s.absolute(c.Path); len(s.config.WorkingDir) > rootfs.MaxPath {
+		return invalidf("the directory's path is over the limit of %d bytes", rootfs.MaxPath)
+	}
 	if s.config.WorkingDir != "/" {
 		read := inputs{}
 		read.add("the directory", s.config.WorkingDir)

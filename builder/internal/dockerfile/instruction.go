@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
-	"github.com/moby/buildkit/frontend/dockerfile/shell"
 )
 
 // apply evaluates one instruction in s.
@@ -19,7 +18,14 @@ func (p *planner) apply(s *stage, command instructions.Command) (err error) {
 		return invalid(err)
 	}
 	switch c := command.(type) {
+	case *instructions.EnvCommand:
+		if err := p.spent.spend(len(c.Env) * (len(c.Env) + len(s.variables))); err != nil {
+			return invalid(err)
+		}
 	case *instructions.RunCommand:
+		if err := p.spent.spend(s.variables.size()); err != nil {
+			return invalid(err)
+		}
 		return p.planRun(s, c)
 	case *instructions.CopyCommand:
 		return p.planCopy(s, c)
@@ -37,6 +43,9 @@ func (p *planner) apply(s *stage, command instructions.Command) (err error) {
 // the command line, else its default, else the ARG of that name before any FROM.
 func (p *planner) declare(command *instructions.ArgCommand, scope variables) (variables, error) {
 	for _, arg := range command.Args {
+		if err := p.spent.spend(len(scope) + len(p.globals)); err != nil {
+			return scope, err
+		}
 		p.declared[arg.Key] = true
 		value, set := p.opts.BuildArgs[arg.Key]
 		if !set && arg.Value != nil {
@@ -47,13 +56,13 @@ func (p *planner) declare(command *instructions.ArgCommand, scope variables) (va
 			set = true
 		}
 		if !set {
-			value, set = p.globals.Get(arg.Key)
+			value, set = expansion{planner: p, scope: p.globals}.Get(arg.Key)
 		}
 		if set {
 			scope = scope.with(arg.Key, value)
 		}
 	}
-	return scope, nil
+	return scope, p.spent.spend(0)
 }
 
 // expand replaces the variables in an instruction, where Docker does.
@@ -64,9 +73,7 @@ func (p *planner) expand(command instructions.Command, scope variables) error {
 		}
 	}
 	if c, ok := command.(instructions.SupportsSingleWordExpansionRaw); ok {
-		heredoc := shell.NewLex('\\')
-		heredoc.SkipProcessQuotes = true
-		return c.ExpandRaw(p.expanderWith(heredoc, scope))
+		return c.ExpandRaw(p.heredocExpander(scope))
 	}
 	return nil
 }
@@ -78,7 +85,7 @@ func (p *planner) expose(s *stage, c *instructions.ExposeCommand) error {
 			return err
 		}
 		for _, spec := range strings.Fields(specs) {
-			if err := s.expose(spec); err != nil {
+			if err := s.expose(spec, &p.spent); err != nil {
 				return err
 			}
 		}

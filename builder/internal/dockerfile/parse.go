@@ -54,6 +54,10 @@ func parse(file string, text []byte) (*syntax, error) {
 	if frontend, _, location, ok := parser.DetectSyntax(text); ok && !isStandardFrontend(frontend) {
 		return nil, s.at(location).locate(invalidf("the frontend %s is not supported: only docker/dockerfile's syntax is", frontend))
 	}
+	if found := modifier.FindAllIndex(text, maxModifiers+1); len(found) > maxModifiers {
+		at := position{file, 1 + bytes.Count(text[:found[maxModifiers][0]], []byte("\n"))}
+		return nil, at.locate(invalidf("more than %d variables have a modifier, as in ${A:-b}: move scripts into files", maxModifiers))
+	}
 	tree, err := parser.Parse(bytes.NewReader(text))
 	if err != nil {
 		at := position{file: file}

@@ -2,6 +2,7 @@ package dockerfile
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -45,8 +46,7 @@ type planner struct {
 	replaced string
 	planned  map[int]*stage
 	images   map[string]*stage
-	// substituted counts towards maxSubstituted.
-	substituted int64
+	spent    budget
 	// uncertain says that the current instruction may rest on a setting of the
 	// base image. Lint does not see those, and so reports no error in it.
 	uncertain bool
@@ -132,6 +132,9 @@ func (p *planner) stage(index int) (*stage, error) {
 	}
 	source := p.stages[index]
 	base, err := p.start(index)
+	if err == nil {
+		err = invalid(p.spent.spend(base.size()))
+	}
 	if err != nil {
 		return nil, p.at(source.Location).locate(err)
 	}
@@ -139,7 +142,7 @@ func (p *planner) stage(index int) (*stage, error) {
 	s.index = index
 	for _, command := range source.Commands {
 		p.uncertain = s.uncertain && strings.Contains(fmt.Sprint(command), "$")
-		if err := p.apply(s, command); err != nil && (p.open != nil || !p.uncertain) {
+		if err := p.apply(s, command); err != nil && (p.open != nil || !p.uncertain || errors.Is(err, errExpanded)) {
 			return nil, p.at(command.Location()).locate(err)
 		}
 		s.uncertain = s.uncertain || p.uncertain
@@ -214,6 +217,9 @@ func (p *planner) source(s *stage, name string) (*stage, error) {
 func (p *planner) image(name, dir string) (*stage, error) {
 	if s, ok := p.images[name]; ok {
 		return s, nil
+	}
+	if err := image.CheckName(name); err != nil {
+		return nil, invalid(err)
 	}
 	opened := &image.Image{}
 	if name != scratch && p.open != nil {

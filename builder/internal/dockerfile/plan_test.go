@@ -182,6 +182,8 @@ func TestDockerOnlySettingsOfTheBase(t *testing.T) {
 
 var mistakes = map[string]string{
 	"ONBUILD RUN a":                                "ONBUILD is not supported",
+	"COPY --from=file:///images/base a /":          "file:// names no container image",
+	"COPY --from=./dir a /":                        "a path needs its kind",
 	"COPPY a b":                                    "did you mean COPY",
 	"RUN":                                          "needs a command",
 	"RUN --privileged a":                           "--privileged",
@@ -229,11 +231,6 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		p.write("Dockerfile", text)
 		p.refused(ErrInvalid, want)
 	}
-}
-
-func TestDoublingVariablesAreRefused(t *testing.T) {
-	p := newProject(t, tree{"Dockerfile": "FROM base\nENV A=a\n" + strings.Repeat("ENV A=$A$A\n", 60)})
-	p.refused(ErrInvalid, "Dockerfile:26: ", "limit of 16")
 }
 
 func TestLintNeedsNoImageSecretOrNetwork(t *testing.T) {

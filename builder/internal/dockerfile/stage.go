@@ -54,6 +54,13 @@ func (v variables) Keys() []string {
 	return keys
 }
 
+func (v variables) size() (bytes int) {
+	for _, pair := range v {
+		bytes += len(pair) + entrySize
+	}
+	return bytes
+}
+
 // with returns a changed copy, since steps and stages share their lists.
 func (v variables) with(key, value string) variables {
 	changed := slices.Clone(v)
@@ -62,6 +69,14 @@ func (v variables) with(key, value string) variables {
 		return changed
 	}
 	return append(changed, key+"="+value)
+}
+
+// entrySize is about what one more port, label or variable takes in memory.
+const entrySize = 32
+
+// size is what it takes to derive a stage from s.
+func (s *stage) size() int {
+	return entrySize * (len(s.config.Labels) + len(s.config.ExposedPorts) + len(s.config.Volumes))
 }
 
 // derive returns a stage that starts where s ends.
@@ -156,7 +171,7 @@ func (s *stage) configure(command instructions.Command) error {
 }
 
 // expose records PORT[-PORT][/PROTOCOL].
-func (s *stage) expose(spec string) error {
+func (s *stage) expose(spec string, spent *budget) error {
 	ports, protocol, named := strings.Cut(strings.ToLower(spec), "/")
 	if !named {
 		protocol = "tcp"
@@ -176,5 +191,5 @@ func (s *stage) expose(spec string) error {
 	for port := first; port <= last; port++ {
 		s.config.ExposedPorts[fmt.Sprintf("%d/%s", port, protocol)] = struct{}{}
 	}
-	return nil
+	return spent.spend(int(last-first+1) * entrySize)
 }

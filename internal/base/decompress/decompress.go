@@ -4,13 +4,15 @@ package decompress
 import (
 	"bufio"
 	"compress/bzip2"
+	"errors"
+	"fmt"
 	"io"
 	"strings"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
+	"github.com/mikelolasagasti/xz"
 	"github.com/pierrec/lz4/v4"
-	"github.com/ulikunitz/xz"
 )
 
 // Format is a kind of compression.
@@ -28,9 +30,13 @@ const (
 
 const (
 	magicSize = 10
-	// maxZstdWindow is what zstd itself accepts without being asked for more.
-	maxZstdWindow = 128 << 20
+	// maxWindow bounds the memory that a header can ask for. It is what zstd itself
+	// accepts without being asked for more, and twice what xz -9 uses.
+	maxWindow = 128 << 20
 )
+
+// ErrWindow means that data needs more memory to unpack than it may have.
+var ErrWindow = fmt.Errorf("its compression window is over the limit of %d MiB: compress it again with a smaller one", maxWindow>>20)
 
 // Detect returns the format of data, of which it needs only the start.
 func Detect(data []byte) Format {
@@ -67,11 +73,28 @@ func Reader(r io.Reader) (io.Reader, error) {
 	case Bzip2:
 		return bzip2.NewReader(buffered), nil
 	case XZ:
-		return xz.NewReader(buffered)
+		return windowed(xz.NewReader(buffered, maxWindow))
 	case Zstd:
-		return zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+		return windowed(zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow)))
 	case LZ4:
 		return lz4.NewReader(buffered), nil
 	}
 	return buffered, nil
+}
+
+// windowed gives ErrWindow for each library's own refusal, which any block may cause.
+func windowed(r io.Reader, err error) (io.Reader, error) { return windowReader{r}, windowError(err) }
+
+type windowReader struct{ io.Reader }
+
+func (r windowReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	return n, windowError(err)
+}
+
+func windowError(err error) error {
+	if errors.Is(err, xz.ErrMemlimit) || errors.Is(err, zstd.ErrWindowSizeExceeded) || errors.Is(err, zstd.ErrDecoderSizeExceeded) {
+		return ErrWindow
+	}
+	return err
 }

@@ -2,11 +2,13 @@ package decompress_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
+	"hash/crc32"
 	"io"
 	"testing"
 
-	"github.com/klauspost/compress/zstd"
+	"github.com/ulikunitz/xz"
 
 	"github.com/sbxkit/sbxkit/internal/base/decompress"
 )
@@ -37,7 +39,37 @@ func TestReader(t *testing.T) {
 			t.Errorf("%s: got %q, %v", name, got, err)
 		}
 	}
-	if _, err := read(rawFrame(28)); !errors.Is(err, zstd.ErrWindowSizeExceeded) {
-		t.Errorf("a window of 256 MiB: %v", err)
+}
+
+// xzStream is an xz stream of "text" that declares a dictionary of 1<<bits bytes.
+func xzStream(t *testing.T, bits byte) string {
+	var stream bytes.Buffer
+	w, err := xz.WriterConfig{DictCap: 1 << 12}.NewWriter(&stream)
+	if err == nil {
+		_, err = io.WriteString(w, "text")
+	}
+	if err = errors.Join(err, w.Close()); err != nil {
+		t.Fatal(err)
+	}
+	blockHeader := stream.Bytes()[12:24]
+	blockHeader[4] = (bits - 12) * 2
+	binary.LittleEndian.PutUint32(blockHeader[8:], crc32.ChecksumIEEE(blockHeader[:8]))
+	return stream.String()
+}
+
+func TestAHugeWindowIsRefused(t *testing.T) {
+	if got, err := read(xzStream(t, 26) + xzStream(t, 12)); got != "texttext" || err != nil {
+		t.Errorf("the dictionary of xz -9: got %q, %v", got, err)
+	}
+	for name, data := range map[string]string{
+		"xz":                    xzStream(t, 31),
+		"a later xz stream":     xzStream(t, 12) + xzStream(t, 28),
+		"zstd":                  rawFrame(28),
+		"a later zstd frame":    rawFrame(10) + rawFrame(31),
+		"a single zstd segment": "\x28\xb5\x2f\xfd\xa0\x00\x00\x00\x80\x21\x00\x00text",
+	} {
+		if _, err := read(data); !errors.Is(err, decompress.ErrWindow) {
+			t.Errorf("%s: %v", name, err)
+		}
 	}
 }

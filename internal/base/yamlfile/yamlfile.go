@@ -77,6 +77,9 @@ func Parse(file string, data []byte, decode Decoder) error {
 	}
 	root, err := onlyDocument(file, data)
 	if err == nil {
+		err = checkExpansion(file, root)
+	}
+	if err == nil {
 		err = Node{yaml: root, file: file}.Decode(decode)
 	}
 	if err != nil {

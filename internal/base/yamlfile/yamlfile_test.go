@@ -56,23 +56,26 @@ func TestDecodes(t *testing.T) {
 
 func TestErrorsHaveTheirPlace(t *testing.T) {
 	for text, want := range map[string]string{
-		"name: a\nnmae: b":             `f.yaml:2: unknown key "nmae": did you mean "name"?`, //nolint:misspell // the mistake under test
-		"pool:\n  colour: red":         `f.yaml:2: pool: unknown key "colour": want one of every, size`,
-		"name: a\n\nNAME: b":           `f.yaml:3: "NAME" is already set on line 1`,
-		"pool:\n  size: 9":             `f.yaml:2: pool.size: "9" is not a whole number from 0 to 8`,
-		"max_size: 2\nlazy: maybe":     "f.yaml:1: max_size: \"2\" has no unit: write 2GiB\nf.yaml:2: lazy: ",
-		"tags:\n- a\n- [b]":            `f.yaml:3: tags: want a single value, not a list`,
-		"name:a":                       `f.yaml:1: want "key: value" pairs, not the text "name:a"`,
-		"```yaml\nname: a\n```":        `f.yaml:1: this is a Markdown fence`,
-		"lazy: no\nname:\u00a0a":       `f.yaml:2: the line has a no-break space`,
-		"name: a: b":                   `f.yaml:1: mapping values are not allowed in this context: check the indentation`,
-		"pool:\n\tsize: 1":             `f.yaml:2: the line is indented with a tab`,
-		"name: a\ntags: [*.x.test]":    `put a value that starts with "*" or "&" in quotes`,
-		"name: !a b":                   `f.yaml:1: name: YAML reads "!a" as a tag`,
-		"name: a\n---\nname: b":        `f.yaml:2: a second document starts here`,
-		"name: a\n# caf\xe9":           `f.yaml:2: the text is not UTF-8`,
-		"pool: &p {<<: *p}":            `f.yaml:1: pool: merging with "<<" is not supported`,
-		strings.Repeat("#\n", 200_000): `f.yaml: the file is larger than the limit of 256 KiB`,
+		"name: a\nnmae: b":          `f.yaml:2: unknown key "nmae": did you mean "name"?`, //nolint:misspell // the mistake under test
+		"pool:\n  colour: red":      `f.yaml:2: pool: unknown key "colour": want one of every, size`,
+		"name: a\n\nNAME: b":        `f.yaml:3: "NAME" is already set on line 1`,
+		"pool:\n  size: 9":          `f.yaml:2: pool.size: "9" is not a whole number from 0 to 8`,
+		"max_size: 2\nlazy: maybe":  "f.yaml:1: max_size: \"2\" has no unit: write 2GiB\nf.yaml:2: lazy: ",
+		"tags:\n- a\n- [b]":         `f.yaml:3: tags: want a single value, not a list`,
+		"name:a":                    `f.yaml:1: want "key: value" pairs, not the text "name:a"`,
+		"```yaml\nname: a\n```":     `f.yaml:1: this is a Markdown fence`,
+		"lazy: no\nname:\u00a0a":    `f.yaml:2: the line has a no-break space`,
+		"name: a: b":                `f.yaml:1: mapping values are not allowed in this context: check the indentation`,
+		"pool:\n\tsize: 1":          `f.yaml:2: the line is indented with a tab`,
+		"name: a\ntags: [*.x.test]": `put a value that starts with "*" or "&" in quotes`,
+		"name: !a b":                `f.yaml:1: name: YAML reads "!a" as a tag`,
+		"name: a\n---\nname: b":     `f.yaml:2: a second document starts here`,
+		"name: a\n# caf\xe9":        `f.yaml:2: the text is not UTF-8`,
+		"tags: &p [*p]":             `f.yaml:1: *p is inside the value that it names`,
+		"name: &a " + strings.Repeat("a", 100_000) + "\ntags: [" + strings.Repeat("*a,", 40_000) + "]":                                   `f.yaml:2: aliases expand the file past the limit of 1 MiB`,
+		"tags: [&a [" + strings.Repeat("'',", 2000) + "], &b [" + strings.Repeat("*a,", 100) + "],\n" + strings.Repeat("*b,", 100) + "]": `f.yaml:2: aliases expand`,
+		"headers: &p {}\npool: {<<: *p}": `f.yaml:2: pool: merging with "<<" is not supported`,
+		strings.Repeat("#\n", 200_000):   `f.yaml: the file is larger than the limit of 256 KiB`,
 	} {
 		_, err := parse(text)
 		if _, ok := errors.AsType[*yamlfile.Error](err); !ok || !strings.Contains(err.Error(), want) {

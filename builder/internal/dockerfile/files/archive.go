@@ -10,6 +10,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/decompress"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
@@ -28,14 +29,14 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 	digester := digest.SHA256.Digester()
 	raw := io.TeeReader(file, digester.Hash())
 	archive, err := openTar(ctx, raw)
-	if err != nil {
-		return false, nil // not an archive, so it is copied as it is
+	var first *tar.Header
+	if err == nil {
+		first, err = archive.Next()
 	}
-	first, err := archive.Next()
 	if err == nil {
 		err = w.extract(archive, first, dest)
-	} else if !errors.Is(err, rootfs.ErrLimit) {
-		return false, ctx.Err() // as above
+	} else if !errors.Is(err, rootfs.ErrLimit) && !errors.Is(err, decompress.ErrWindow) {
+		return false, ctx.Err() // not an archive, so it is copied as it is
 	}
 	if err != nil {
 		return true, fmt.Errorf("unpacking %s: %w", source.Name[1:], err)
