@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -49,7 +50,7 @@ func (j *job) withClone(ctx context.Context, stage string, spec launch.Spec, use
 		return fmt.Errorf("restoring a clone: %w", err)
 	}
 	c := &clone{vm{sandbox.Guest(), spec.Bundle.Config, sandbox.Explain}, Clone{Stage: stage, Recorded: spec.SmallPages, Ready: time.Since(begun)}}
-	err = use(c)
+	err = j.blameDisk(ctx, use(c))
 	j.result.Clones = append(j.result.Clones, c.Clone)
 
 	ctx, cancel := withDeadline(context.WithoutCancel(ctx), time.Minute)
@@ -89,9 +90,9 @@ func (j *job) check(ctx context.Context, c *clone, what string, stage *Stage) (e
 }
 
 // unfit makes a trial's failure a failed gate, unless the trial was cut short
-// or the store was at fault for the moment.
+// or the disk or the store was at fault for the moment.
 func unfit(ctx context.Context, err error) error {
-	if ctx.Err() != nil || errors.Is(err, registry.ErrTemporary) || errors.Is(err, registry.ErrDenied) {
+	if ctx.Err() != nil || errors.Is(err, syscall.ENOSPC) || errors.Is(err, registry.ErrTemporary) || errors.Is(err, registry.ErrDenied) {
 		return err
 	}
 	return mark(err, ErrGate)

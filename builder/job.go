@@ -52,7 +52,7 @@ func newJob(ctx context.Context, homeDir string, screen io.Writer, secrets *reda
 	}
 	j.dirs = j.stores.dirs
 	if j.work, err = workdir.New(ctx, filepath.Join(j.dirs.Builds(), "work")); err != nil {
-		return nil, fmt.Errorf("making a work directory: %w", err)
+		return nil, j.blameDisk(ctx, fmt.Errorf("making a work directory: %w", err))
 	}
 	return j, nil
 }
@@ -143,12 +143,13 @@ func (j *job) stageError(ctx context.Context, name string, err error) error {
 		failure = &StageError{Err: err}
 	}
 	if failure.Stage != "" {
-		return failure
+		return j.blameDisk(ctx, failure)
 	}
 	failure.Stage, failure.Log = name, j.result.Log
 	// What is cut short reports a symptom, such as "context canceled".
 	if cause := context.Cause(ctx); cause != nil && !errors.Is(failure.Err, cause) {
 		failure.Err = cause
 	}
+	failure.Err = j.blameDisk(ctx, failure.Err)
 	return failure
 }

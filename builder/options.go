@@ -2,6 +2,7 @@ package builder
 
 import (
 	"cmp"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -104,7 +106,18 @@ func (o *Options) complete() (err error) {
 	case !isSet(o.Tag):
 		o.Tag, err = registry.ParseRef(o.Recipe.Name)
 	}
-	return mark(cmp.Or(err, o.network().Policy.Validate(), checkClones(o.Clones, o.Verify)), ErrInvalid)
+	return mark(cmp.Or(err, o.checkImageName(), o.network().Policy.Validate(), checkClones(o.Clones, o.Verify)), ErrInvalid)
+}
+
+func (o *Options) checkImageName() error {
+	name, place := o.From, "--from"
+	if name == "" {
+		name, place = o.Recipe.From, fmt.Sprintf("%s:%d: from", o.Recipe.Path, o.Recipe.FromLine)
+	}
+	if err := image.CheckName(name); err != nil && name != "" {
+		return fmt.Errorf("%s: %w", place, err)
+	}
+	return nil
 }
 
 func (o *Options) network() egress.Config {

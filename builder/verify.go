@@ -45,7 +45,7 @@ type VerifyOptions struct {
 
 // Verify proves that a stored template works. It pulls every blob into an
 // empty cache, restores several clones, runs the check in each, and confirms
-// that they differ in randomness, hostname and machine id. Of a tag's variants
+// that they differ in the kernel's randomness, hostname and machine id. Of a tag's variants
 // it takes the one that this machine would run.
 //
 // If the template is at fault, the error wraps ErrGate. Once the work has
@@ -173,7 +173,8 @@ func (j *job) tryClones(ctx context.Context, spec launch.Spec, n int, stage *Sta
 	if shared := sharedTraits(identities); len(shared) > 0 {
 		return j.gate("identity", false, "two clones have the same %s", strings.Join(shared, " and "))
 	}
-	return j.gate("identity", true, "%d clones differ in randomness, hostname and machine-id", n)
+	return j.gate("identity", true, "%d clones differ in the kernel's randomness, hostname and machine-id; "+
+		"not checked: generators that programs seeded before the snapshot, which repeat in every clone unless on_restore reseeds them", n)
 }
 
 // traits are what no two clones may share, and the files that show them.

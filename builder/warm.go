@@ -17,6 +17,9 @@ import (
 
 // warmUp boots the image, runs the recipe's commands in it, and takes the snapshot.
 func (b *build) warmUp(ctx context.Context) error {
+	if r := b.recipe; r.Start == nil && r.Warmup == nil && len(b.source.settings.ExposedPorts) > 0 {
+		b.warn(`the image exposes a port, but the recipe has no "start", so no server is warm in the snapshot: add "start: image" and "ready"`)
+	}
 	var m *boot.VM
 	var v vm
 	err := b.stage(ctx, "boot", shortStage, func(ctx context.Context, _ *Stage) (err error) {
@@ -33,7 +36,7 @@ func (b *build) warmUp(ctx context.Context) error {
 		return err
 	}
 	if err := b.runRecipe(ctx, v); err != nil {
-		return err
+		return b.blameDisk(ctx, err)
 	}
 	return b.stage(ctx, "snapshot", shortStage, func(ctx context.Context, _ *Stage) (err error) {
 		if b.bundle, err = m.Snapshot(ctx); err != nil {
@@ -71,8 +74,8 @@ func (b *build) config() *snapshotfmt.Config {
 	process := processOf(b.source.settings, r)
 	return &snapshotfmt.Config{
 		FormatVersion: snapshotfmt.Version, Name: b.opts.Tag.Name(), Process: process,
-		Machine:   snapshotfmt.Machine{CPUs: r.CPUs, Memory: r.Memory, Disk: r.Disk, Shm: r.Shm},
-		OnRestore: resolve(r.OnRestore, process), Check: resolve(r.Check, process), SuggestedAllow: r.Allow,
+		Machine: snapshotfmt.Machine{CPUs: r.CPUs, Memory: r.Memory, Disk: r.Disk, Shm: r.Shm},
+		Start:   resolve(r.Start, process), OnRestore: resolve(r.OnRestore, process), Check: resolve(r.Check, process), SuggestedAllow: r.Allow,
 		Provenance: snapshotfmt.Provenance{
 			Source: b.source.name, SourceDigest: b.source.digest, Recipe: r.Text,
 			Kernel: b.kernel.Release, KernelDigest: b.kernel.Digest, Tool: version.String(), Inputs: b.inputs.String(),

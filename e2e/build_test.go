@@ -117,6 +117,9 @@ check: check.sh`, map[string]string{
 	assertEqual(t, "in exec", n.sh(id, "note exec"), seen("user", "restore"))
 	assertEqual(t, "in exec with -e", n.sh(id, "note exec", "-e", "LEVEL=command"), seen("user", "command"))
 
+	t.Run("a bare run would start the server again", func(t *testing.T) {
+		assertContains(t, n.in(t).try("sbxpull", "run", "demo").stderr, "CMD is running already", "Address already in use")
+	})
 	t.Run("nothing changed", func(t *testing.T) {
 		again := n.in(t).build(dir)
 		assertContains(t, again.stderr, "nothing has changed")

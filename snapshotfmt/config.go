@@ -21,6 +21,8 @@ type Config struct {
 	Machine       Machine   `json:"machine"`
 	Agent         Agent     `json:"agent"`
 	Process       Process   `json:"process"`
+	// Start was left running in the snapshot.
+	Start *Command `json:"start,omitempty"`
 	// OnRestore runs in each clone before it is called ready.
 	OnRestore *Command `json:"onRestore,omitempty"`
 	// Check proves that a restored clone works.

@@ -4,6 +4,7 @@ cpus: 1
 memory: 1GiB
 
 # Left running in every sandbox. "image" runs the Dockerfile's ENTRYPOINT and CMD.
+# If those are a server, turn this on: while it is off, no sandbox starts with it warm.
 # start: image
 
 # The build waits for this after start.

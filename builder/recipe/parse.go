@@ -62,6 +62,9 @@ func (p *parser) decode(root yamlfile.Node) error {
 	if err := fields.Decode(root); err != nil {
 		return err
 	}
+	if from, set := p.nodes["from"]; set {
+		p.FromLine = from.Line()
+	}
 	p.Name = cmp.Or(p.Name, nameOfDir(p.Dir()))
 	p.Shm = cmp.Or(p.Shm, p.Memory/2/units.MiB*units.MiB)
 	if p.Dockerfile != "" {

@@ -55,6 +55,8 @@ type Recipe struct {
 	Context    string            `json:"context,omitempty"`
 	Target     string            `json:"target,omitempty"`
 	Args       map[string]string `json:"args,omitempty"`
+	// FromLine is the line of From in the recipe.
+	FromLine int `json:"-"`
 
 	CPUs   int   `json:"cpus"`
 	Memory int64 `json:"memory"` // bytes, as are Disk and Shm

@@ -69,7 +69,7 @@ func parse(t *testing.T, text string) *recipe.Recipe {
 func TestEveryKeyAsAnyEditorSavesIt(t *testing.T) {
 	inTemplateDir(t)
 	want := &recipe.Recipe{
-		Path: recipe.FileName, Name: "chromium", From: "debian:bookworm-slim",
+		Path: recipe.FileName, Name: "chromium", From: "debian:bookworm-slim", FromLine: 2,
 		CPUs: 2, Memory: 1 << 30, Disk: 8 << 30, Shm: 256 << 20, CPUTemplate: "T2CL",
 		User: "browser", Workdir: "/home/browser", Env: []string{"LANG=C.UTF-8", "VERSION=1.10", "MOTTO=a b=c $d"},
 		Network:   recipe.Network{Public: true, Allow: []string{"host.sbx.internal:3142"}},

@@ -33,6 +33,9 @@ has one. With --example, write a whole template. No file is ever overwritten.`,
 				return err
 			}
 			defer cli.Logf(cmd)("next: sbxbuild build %s", dir)
+			if advice := startAdvice(dir); advice != "" {
+				defer cli.Logf(cmd)("note: %s", advice)
+			}
 			return cli.Print(cmd, map[string]any{"files": written}, func(w io.Writer) {
 				fmt.Fprintln(w, strings.Join(written, "\n"))
 			})

@@ -22,8 +22,9 @@ func newVerifyCommand() *cobra.Command {
 		Use:   "verify REF",
 		Short: "Prove that a stored template restores and works",
 		Long: `Pull a template from its store into an empty cache, restore several clones, run
-its check in each, and confirm that they differ in randomness, hostname and
-machine-id.
+its check in each, and confirm that they differ in the kernel's randomness,
+hostname and machine-id. A generator that a program seeded before the snapshot
+is not checked: it repeats in every clone, unless on_restore reseeds it.
 
 ` + refHelp,
 		Args: cobra.ExactArgs(1),

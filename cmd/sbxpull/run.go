@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -58,6 +59,15 @@ func runIn(cmd *cobra.Command, sandbox *host.Sandbox, streams *streamFlags, argv
 		if argv = slices.Concat(config.Process.Entrypoint, config.Process.Cmd); len(argv) == 0 {
 			return sandboxFailure(errors.New("the image has no CMD: give a command after --"))
 		}
+		if start := config.Start; start != nil && commandLine(start.Argv) == commandLine(argv) {
+			fmt.Fprintln(cmd.ErrOrStderr(), "warning: the image's CMD is running already, as the template's start, and now runs a second time: "+
+				"to use the first, give -p PORT, -it, or a command after --")
+		}
 	}
 	return streams.exec(cmd, sandbox, host.Command{Argv: argv})
+}
+
+// commandLine is the same for a command with and without a shell around it.
+func commandLine(argv []string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(strings.Join(argv, " "), "/bin/sh -c "), "exec ")
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -46,7 +47,7 @@ func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Write
 		defer b.releaseVolume(volume)
 		j.state = volume.Name()
 	}
-	return b.runJob(ctx, j, layer)
+	return diskspace.Explain(b.runJob(ctx, j, layer), b.opts.CacheDir)
 }
 
 // rootDrive is cached, since the step that is being edited runs on the same

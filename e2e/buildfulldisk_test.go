@@ -1,0 +1,40 @@
+package e2e
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
+)
+
+// buildOnSmallDisk builds with $SBX_HOME on a disk of so many MiB. It reports
+// whether the build fitted, and fails the test unless one that did not says why.
+func buildOnSmallDisk(t *testing.T, mib int64, recipe string) (fitted bool) {
+	disk, n := storetest.NewDisk(t, mib<<20), newNode(t)
+	if !disk.Small {
+		t.Skip("no tmpfs can be mounted here")
+	}
+	var err error
+	n.home = disk.Dir
+	n.dirs, err = home.Find(n.home)
+	must(t, err)
+	r := n.try("sbxbuild", buildArgs(recipe, "--verify")...)
+	if r.code != 0 {
+		t.Logf("on %d MiB: %s", mib, r.stderr[max(0, len(r.stderr)-600):])
+		assertContains(t, r.stderr, "no space is left on the disk that holds "+disk.Dir, fmt.Sprintf("(%d MiB in all)", mib))
+		assertEqual(t, "status", r.code, cli.ExitFailure)
+	}
+	n.assertNoBuilds()
+	return r.code == 0
+}
+
+func TestABuildNamesAFullDisk(t *testing.T) {
+	skipInLab(t, "it costs two boots, and the faults do not depend on the VMM")
+	t.Parallel()
+	image := busyboxImage(t)
+	if buildOnSmallDisk(t, 48, smallRecipe(t, image, "", nil)) {
+		t.Error("the guest's memory fitted")
+	}
+}
