@@ -52,6 +52,7 @@ fuzz: tools
 soak: soak-host fuzz soak-race soak-lab
 
 soak-host: images
+	scripts/base-image services
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
 
 # Supervisors and page servers have no terminal, so their reports go to files.

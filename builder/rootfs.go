@@ -2,6 +2,7 @@ package builder
 
 import (
 	"context"
+	"fmt"
 	"path/filepath"
 
 	"github.com/opencontainers/go-digest"
@@ -18,7 +19,7 @@ const rootfsCacheSize = 16 * units.GiB
 func (b *build) makeRootfs(ctx context.Context) error {
 	return b.stage(ctx, "rootfs", longStage, func(ctx context.Context, stage *Stage) error {
 		defer b.source.bound(ctx)()
-		layers, key := b.source.image.Layers, toolIdentity()
+		layers, key := b.source.image.Layers, toolIdentity()+" "+b.kernel.Digest
 		for _, layer := range layers {
 			key += " " + layer.Digest.String()
 		}
@@ -31,6 +32,10 @@ func (b *build) makeRootfs(ctx context.Context) error {
 			if written, err = rootfs.Write(ctx, b.rootfs, rootfs.Layers(layers), options); err != nil {
 				return err
 			}
+			if err := b.kernel.AppendLibrary(b.rootfs); err != nil {
+				return fmt.Errorf("adding the kernel's modules: %w", err)
+			}
+			written.Size += b.kernel.LibrarySize
 		}
 		if err := b.searchFile("the image", b.rootfs); err != nil {
 			return err

@@ -25,7 +25,7 @@ func (b *build) warmUp(ctx context.Context) error {
 	err := b.stage(ctx, "boot", shortStage, func(ctx context.Context, _ *Stage) (err error) {
 		if m, err = b.boot(ctx); err == nil {
 			v = vm{m.Guest, b.config(), m.Explain}
-			err = m.Explain(b.prepare(ctx, v))
+			err = cmp.Or(b.checkNetwork(m.Offline), m.Explain(b.prepare(ctx, v)))
 		}
 		return err
 	})
@@ -36,7 +36,7 @@ func (b *build) warmUp(ctx context.Context) error {
 		return err
 	}
 	if err := b.runRecipe(ctx, v); err != nil {
-		return b.blameDisk(ctx, err)
+		return b.blameDisk(ctx, withNote(err, m.Offline))
 	}
 	return b.stage(ctx, "snapshot", shortStage, func(ctx context.Context, _ *Stage) (err error) {
 		if b.bundle, err = m.Snapshot(ctx); err != nil {
@@ -61,7 +61,7 @@ func (b *build) bootSpec() boot.Spec {
 
 func (b *build) boot(ctx context.Context) (_ *boot.VM, err error) {
 	spec := b.bootSpec()
-	spec.Rootfs = b.rootfs
+	spec.Rootfs, spec.Library, spec.Volumes = b.rootfs, true, b.config().Process.Volumes
 	if spec.Dir, err = b.subdir(); err != nil {
 		return nil, err
 	}
@@ -149,7 +149,7 @@ func (b *build) runRecipe(parent context.Context, v vm) error {
 		})
 	}
 	if service != nil {
-		err = b.releaseService(service, err)
+		err = b.releaseService(parent, v, service, err)
 	}
 	if err != nil {
 		b.offerShell(parent, v.Client, v.command(cmp.Or(resolve(failed, v.config.Process), new(snapshotfmt.Command))), err)

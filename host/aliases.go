@@ -17,6 +17,17 @@ type (
 	Exit         = sandbox.Exit
 	Change       = sandbox.Change
 	ChangeKind   = sandbox.ChangeKind
+	Process      = sandbox.Process
+	Attachment   = sandbox.Attachment
+	Control      = sandbox.Control
+	Usage        = sandbox.Usage
+	Access       = sandbox.Access
+	FileInfo     = sandbox.FileInfo
+	FileEvent    = sandbox.FileEvent
+	ReadOptions  = sandbox.ReadOptions
+	WriteOptions = sandbox.WriteOptions
+	WatchOptions = sandbox.WatchOptions
+	Watcher      = sandbox.Watcher
 )
 
 // The values of State and ChangeKind.
@@ -34,6 +45,7 @@ var (
 	ErrNotWarm       = sandbox.ErrNotWarm
 	ErrVolumeInUse   = sandbox.ErrVolumeInUse
 	ErrOutputLimit   = sandbox.ErrOutputLimit
+	ErrNoProcess     = sandbox.ErrNoProcess
 	ErrIncompatible  = sandbox.ErrIncompatible
 )
 

@@ -43,6 +43,7 @@ func (p *parser) fields() yamlfile.Fields {
 		"network":      p.network,
 		"allow":        yamlfile.List(&p.Allow, func(entry *string) yamlfile.Decoder { return yamlfile.Value(entry, parseAllowed) }),
 		"start":        p.start,
+		"pid1":         yamlfile.Bool(&p.PID1),
 		"ready":        p.ready,
 		"warmup":       p.command(&p.Warmup, defaultWarmupTimeout),
 		"on_restore":   p.command(&p.OnRestore, defaultOnRestoreTimeout),
@@ -82,6 +83,8 @@ func (p *parser) crossCheck() error {
 		return errors.New(`the recipe names no image: add "from: IMAGE" or "dockerfile: Dockerfile"`)
 	case p.From != "" && p.Dockerfile != "":
 		return p.nodes["dockerfile"].Errorf(`"from" is set too, on line %d: keep one (--from replaces a Dockerfile's base)`, p.nodes["from"].Line())
+	case p.PID1 && p.Start == nil:
+		return p.nodes["pid1"].Errorf(`it has no effect without "start": add "start: image" to run the image's init`)
 	case p.Shm > p.Memory:
 		return p.nodes["shm"].Errorf("%s is more than the guest's memory of %s", units.FormatSize(p.Shm), units.FormatSize(p.Memory))
 	}

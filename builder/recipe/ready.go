@@ -11,13 +11,14 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
 // Ready says when the start command is up: every probe that is set has passed.
 type Ready struct {
-	// HTTP is a URL on the guest's loopback that answers with a status below 400.
+	// HTTP is a URL in the guest that answers with a status below 400.
 	HTTP string `json:"http,omitempty"`
-	// TCP is a port on the guest's loopback that accepts a connection.
+	// TCP is a port in the guest that accepts a connection.
 	TCP int `json:"tcp,omitempty"`
 	// Command exits with status 0. Its Timeout bounds one try, if set.
 	Command *Command      `json:"command,omitempty"`
@@ -73,8 +74,8 @@ func parsePort(s string) (int, error) {
 	s = strings.TrimSpace(s)
 	if host, port, err := net.SplitHostPort(s); err == nil {
 		ip := net.ParseIP(host)
-		if host != "" && !strings.EqualFold(host, "localhost") && !ip.IsLoopback() && !ip.IsUnspecified() {
-			return 0, fmt.Errorf("%.80q is not the guest: probes go to its loopback, so write 127.0.0.1", host)
+		if host != "" && !strings.EqualFold(host, "localhost") && !ip.IsLoopback() && !ip.IsUnspecified() && !ip.Equal(wire.GuestIP[:]) {
+			return 0, fmt.Errorf("%.80q is not the guest: probes go to a port on any of its addresses, so write 127.0.0.1", host)
 		}
 		s = port
 	}

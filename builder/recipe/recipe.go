@@ -74,7 +74,9 @@ type Recipe struct {
 	// Allow is the egress that the author suggests for sandboxes. It grants nothing.
 	Allow []string `json:"allow,omitempty"`
 
-	Start     *Command `json:"start,omitempty"`
+	Start *Command `json:"start,omitempty"`
+	// PID1 makes Start the first process of a PID namespace, which commands join.
+	PID1      bool     `json:"pid1,omitempty"`
 	Ready     *Ready   `json:"ready,omitempty"`
 	Warmup    *Command `json:"warmup,omitempty"`
 	OnRestore *Command `json:"onRestore,omitempty"`

@@ -11,6 +11,8 @@ func init() { root.AddCommand(newExecCommand()) }
 func newExecCommand() *cobra.Command {
 	var process processFlags
 	var streams streamFlags
+	var detach bool
+	var tag string
 	cmd := &cobra.Command{
 		Use:               "exec ID -- CMD...",
 		Short:             "Run a command in a sandbox, and exit with its status",
@@ -25,10 +27,17 @@ func newExecCommand() *cobra.Command {
 			if err != nil {
 				return sandboxFailure(err)
 			}
-			return streams.exec(cmd, sandbox, host.Command{Argv: args[1:], Env: env, User: process.user, Workdir: process.workdir})
+			command := host.Command{Argv: args[1:], Env: env, User: process.user, Workdir: process.workdir, Tag: tag}
+			if detach {
+				return streams.spawn(cmd, sandbox, command)
+			}
+			return streams.exec(cmd, sandbox, command)
 		},
 	}
 	process.add(cmd)
 	streams.add(cmd)
+	cmd.Flags().BoolVarP(&detach, "detach", "d", false, "print the guest's pid and return; with -i, keep the input open for attach -i")
+	cmd.Flags().StringVar(&tag, "tag", "", "show `TEXT` beside the command in top")
+	cmd.MarkFlagsMutuallyExclusive("detach", "max-output")
 	return cmd
 }

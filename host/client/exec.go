@@ -15,39 +15,52 @@ import (
 )
 
 // Exec runs cmd to its end; a status other than zero is no error. If ctx ends
-// first, or the daemon does, the program's process group is killed. Signals wait
-// behind input that the program has not read.
+// first, or the daemon does, the program's process group is killed, unless it is
+// detached. Signals wait behind input that the program has not read.
 func (s *Sandbox) Exec(ctx context.Context, cmd sandbox.Command) (sandbox.Exit, error) {
-	command := httpapi.Command{
-		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Workdir: cmd.Workdir,
-		Stdin: cmd.Stdin != nil, MaxOutput: cmd.MaxOutput,
-	}
-	var resize <-chan sandbox.WindowSize
+	streams := sandbox.Attachment{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, Signals: cmd.Signals, Started: cmd.Started}
 	if cmd.Terminal != nil {
-		command.Terminal, resize = (*httpapi.WindowSize)(&cmd.Terminal.Size), cmd.Terminal.Resize
+		streams.Resize = cmd.Terminal.Resize
 	}
-	first, err := json.Marshal(command)
+	return s.follow(ctx, "/exec", newCommand(cmd), streams)
+}
+
+func newCommand(cmd sandbox.Command) httpapi.Command {
+	command := httpapi.Command{
+		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Workdir: cmd.Workdir, Stdin: cmd.Stdin != nil, MaxOutput: cmd.MaxOutput,
+		Timeout: httpapi.Duration(cmd.Timeout), Tag: cmd.Tag, ExistingWorkdir: cmd.ExistingWorkdir,
+		Detach: cmd.Detach, OpenStdin: cmd.OpenStdin, PID: cmd.Started != nil,
+	}
+	if cmd.Terminal != nil {
+		command.Terminal = (*httpapi.WindowSize)(&cmd.Terminal.Size)
+	}
+	return command
+}
+
+// follow sends request to a route, and carries a process's streams until it ends.
+func (s *Sandbox) follow(ctx context.Context, route string, request any, cmd sandbox.Attachment) (sandbox.Exit, error) {
+	first, err := json.Marshal(request)
 	if err != nil {
 		return sandbox.Exit{}, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	body := io.Reader(bytes.NewReader(first))
-	if cmd.Stdin != nil || cmd.Signals != nil || resize != nil {
+	if cmd.Stdin != nil || cmd.Signals != nil || cmd.Resize != nil {
 		inputs, w := io.Pipe()
 		context.AfterFunc(ctx, func() { inputs.Close() })
 		body = struct {
 			io.Reader
 			io.Closer
 		}{io.MultiReader(body, inputs), inputs}
-		go sendControls(ctx, w, cmd.Signals, resize)
+		go sendControls(ctx, w, cmd.Signals, cmd.Resize)
 		go func() {
 			if err := sendStdin(w, cmd.Stdin); err != nil {
 				cancel(fmt.Errorf("reading the command's input: %w", err))
 			}
 		}()
 	}
-	events, err := s.client.open(ctx, http.MethodPost, s.at("/exec"), body)
+	events, err := s.client.open(ctx, http.MethodPost, s.at(route), body)
 	if err != nil {
 		return sandbox.Exit{}, err
 	}
@@ -96,7 +109,7 @@ func sendControls(ctx context.Context, w io.Writer, signals <-chan syscall.Signa
 	}
 }
 
-func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd sandbox.Command) (sandbox.Exit, error) {
+func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd sandbox.Attachment) (sandbox.Exit, error) {
 	for {
 		var event httpapi.Event
 		if err := events.Decode(&event); err != nil {
@@ -107,6 +120,8 @@ func (s *Sandbox) receive(ctx context.Context, events *json.Decoder, cmd sandbox
 			return sandbox.Exit{}, fmt.Errorf("writing the command's output: %w", err)
 		case event.Error != nil:
 			return sandbox.Exit{}, event.Error
+		case event.PID != 0 && cmd.Started != nil:
+			cmd.Started(event.PID)
 		case event.Exit != nil:
 			return *event.Exit, nil
 		}

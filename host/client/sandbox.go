@@ -74,8 +74,7 @@ func (s *Sandbox) Forward(ctx context.Context, port sandbox.Port) (opened sandbo
 	return opened, nil
 }
 
-// ReadFile returns a file's content, or an error if it has more than limit bytes
-// or more than 64 MiB. CopyOut has no limit.
+// ReadFile returns a file's content, or an error if it has more than limit bytes.
 func (s *Sandbox) ReadFile(ctx context.Context, path string, limit int64) ([]byte, error) {
 	var content bytes.Buffer
 	rest := fmt.Sprintf("/file?path=%s&limit=%d", url.QueryEscape(path), limit)

@@ -11,7 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
-// DialStream connects to a TCP port on the guest's loopback. ctx bounds only the connecting.
+// DialStream connects to a TCP port on any of the guest's addresses. ctx bounds only the connecting.
 func (c *Client) DialStream(ctx context.Context, port int) (wire.Conn, error) {
 	if port < 1 || port > 65535 {
 		return nil, fmt.Errorf("port %d is not between 1 and 65535", port)

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
@@ -27,13 +29,31 @@ type Command struct {
 	Terminal *Terminal
 	// Signals are sent to the program's process group.
 	Signals <-chan syscall.Signal
-	// KeepRunning lets the program outlive Exec, and a snapshot. Its later
-	// output is discarded. Otherwise it is killed if Exec returns early.
-	KeepRunning bool
-	// Started, if set, is called once a KeepRunning program is running.
-	Started func()
 	// MaxOutput, if not zero, ends a program that writes more bytes than this.
 	MaxOutput int64
+	// Started, if set, is called once the program is running. An agent without the
+	// capability "exec.detach" gives no pid.
+	Started func(pid int)
+
+	// Detach lets the program outlive Exec, and a snapshot. Otherwise it is killed
+	// if Exec returns early.
+	Detach bool
+	// OpenStdin gives the program an input, though Stdin is nil.
+	OpenStdin bool
+	// These are as in wire.Exec.
+	Timeout                    time.Duration
+	Tag                        string
+	ExistingDir, Service, Init bool
+}
+
+// Streams connect a caller to a process, as the same fields of a Command do.
+type Streams struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	Signals        <-chan syscall.Signal
+	Resize         <-chan WindowSize
+	MaxOutput      int64
+	Started        func(pid int)
 }
 
 // Terminal describes a PTY.
@@ -68,16 +88,22 @@ var ErrOutputLimit = errkind.ErrOutputLimit
 func (c *Client) Exec(ctx context.Context, cmd Command) (Exit, error) {
 	request := wire.Exec{
 		Argv: cmd.Argv, Env: cmd.Env, User: cmd.User, Dir: cmd.Dir,
-		Stdin: cmd.Stdin != nil, KeepRunning: cmd.KeepRunning,
+		Stdin: cmd.Stdin != nil || cmd.OpenStdin, KeepRunning: cmd.Detach, Detach: cmd.Detach, Announce: cmd.Started != nil && !cmd.Detach,
+		Timeout: cmd.Timeout, Tag: cmd.Tag, ExistingDir: cmd.ExistingDir, Service: cmd.Service, Init: cmd.Init,
 	}
-	var resize <-chan WindowSize
+	streams := Streams{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, Signals: cmd.Signals, MaxOutput: cmd.MaxOutput, Started: cmd.Started}
 	if cmd.Terminal != nil {
-		request.Terminal, request.Size, resize = true, cmd.Terminal.Size, cmd.Terminal.Resize
+		request.Terminal, request.Size, streams.Resize = true, cmd.Terminal.Size, cmd.Terminal.Resize
 	}
+	return c.converse(ctx, wire.OpExec, &request, streams)
+}
+
+// converse carries a process's streams until it ends.
+func (c *Client) converse(ctx context.Context, op wire.Op, request wire.Record, cmd Streams) (Exit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	var exit Exit
-	err := c.withStream(ctx, wire.OpExec, &request, func(m *wire.Messages) error {
+	err := c.withStream(ctx, op, request, func(m *wire.Messages) error {
 		unacknowledged := make(chan struct{}, wire.StdinCredit)
 		if cmd.Stdin != nil {
 			go func() {
@@ -86,7 +112,7 @@ func (c *Client) Exec(ctx context.Context, cmd Command) (Exit, error) {
 				}
 			}()
 		}
-		go sendEvents(ctx, m, cmd.Signals, resize)
+		go sendEvents(ctx, m, cmd.Signals, cmd.Resize)
 		return receiveOutput(m, &cmd, unacknowledged, &exit)
 	})
 	return exit, err
@@ -136,7 +162,7 @@ func sendEvents(ctx context.Context, m *wire.Messages, signals <-chan syscall.Si
 	}
 }
 
-func receiveOutput(m *wire.Messages, cmd *Command, unacknowledged <-chan struct{}, exit *Exit) error {
+func receiveOutput(m *wire.Messages, cmd *Streams, unacknowledged <-chan struct{}, exit *Exit) error {
 	outputs := map[wire.Kind]io.Writer{wire.KindData: cmd.Stdout, wire.KindStderr: cmd.Stderr}
 	var total int64
 	for {
@@ -160,8 +186,12 @@ func receiveOutput(m *wire.Messages, cmd *Command, unacknowledged <-chan struct{
 				return fmt.Errorf("%w of %d bytes", ErrOutputLimit, cmd.MaxOutput)
 			}
 		case wire.KindStarted:
+			var started wire.Started
+			if err := wire.Decode(payload, &started); err != nil {
+				return err
+			}
 			if cmd.Started != nil {
-				cmd.Started()
+				cmd.Started(started.PID)
 				cmd.Started = nil
 			}
 		case wire.KindAck:
@@ -173,6 +203,7 @@ func receiveOutput(m *wire.Messages, cmd *Command, unacknowledged <-chan struct{
 			if err := wire.Decode(payload, (*wire.Exit)(exit)); err != nil {
 				return err
 			}
+			exit.OOMKilled = printable.Text(exit.OOMKilled)
 			if exit.Code < 0 || exit.Code > 255 {
 				return fmt.Errorf("%w: exit status %d", wire.ErrProtocol, exit.Code)
 			}

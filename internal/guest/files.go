@@ -26,20 +26,10 @@ const (
 // ReadFile returns a file's content, or an error if it has more than limit bytes.
 func (c *Client) ReadFile(ctx context.Context, name string, limit int64) ([]byte, error) {
 	var content bytes.Buffer
-	err := c.withStream(ctx, wire.OpExport, &wire.Export{Scope: wire.ScopeContent, Path: name}, func(m *wire.Messages) error {
-		for {
-			kind, payload, err := m.Receive()
-			switch {
-			case err != nil || kind == wire.KindDone:
-				return err
-			case kind != wire.KindData:
-				return wire.Unexpected(kind)
-			case int64(content.Len()+len(payload)) > limit:
-				return fmt.Errorf("%s is larger than %d bytes", name, limit)
-			}
-			content.Write(payload)
-		}
-	})
+	err := c.receive(ctx, wire.OpExport, &wire.Export{Scope: wire.ScopeContent, Path: name}, limit, &content)
+	if errors.Is(err, errTooLong) {
+		err = wire.Invalidf("%s is larger than %d bytes", name, limit)
+	}
 	return content.Bytes(), err
 }
 

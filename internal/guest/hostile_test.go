@@ -83,7 +83,7 @@ func TestGuestTextCannotDriveATerminal(t *testing.T) {
 
 func TestOlderAgentIsNamed(t *testing.T) {
 	reply := message(wire.KindError, wire.Encode(&wire.Failure{Errno: uint32(unix.ENOSYS)}))
-	if err := answering(reply).Flush(t.Context()); err == nil || !strings.Contains(err.Error(), "build the template again") {
+	if err := answering(reply).Flush(t.Context(), 0, 0); err == nil || !strings.Contains(err.Error(), "build the template again") {
 		t.Errorf("got %v", err)
 	}
 }

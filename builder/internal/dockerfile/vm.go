@@ -74,7 +74,7 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 			return context.Cause(ctx)
 		}
 		r.afterFailure(ctx, m.Machine, j)
-		return errkind.Mark(err, ErrStep)
+		return errkind.Mark(errors.Join(err, m.Offline), ErrStep)
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(r.StepTimeout, defaultStepTimeout))
 	defer cancel()

@@ -2,65 +2,75 @@ package daemon
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-// heartbeat is how often an exec writes to its client. While a program does not
-// read its input, only a failed write shows that the client has gone.
-const heartbeat = 5 * time.Second
-
-// execute streams both ways at once: inputs in the request, events in the response.
 func execute(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	control := http.NewResponseController(w)
-	if err := control.EnableFullDuplex(); err != nil {
-		return err
-	}
-	w.Header().Set("Connection", "close") // the request may never be read to its end
 	var request httpapi.Command
-	in := newMessages(r.Body)
-	if err := in.first(&request); err != nil {
+	c, err := converse(w, r, &request)
+	if err != nil {
 		return err
 	}
 	if len(request.Argv) == 0 {
-		return invalidf("the command has no argv")
+		return c.end(nil, invalidf("the command has no argv"))
 	}
-	w.Header().Set("Content-Type", "application/x-ndjson")
-	_ = control.Flush() // the first event meets the same fault
-
-	ctx, cancel := context.WithCancelCause(r.Context())
-	out := &events{encoder: json.NewEncoder(w), control: control, failed: cancel}
-	command, inputs := newCommand(request)
-	command.Stdout = eventWriter(func(p []byte) error { return out.send(httpapi.Event{Stdout: p}) })
-	command.Stderr = eventWriter(func(p []byte) error { return out.send(httpapi.Event{Stderr: p}) })
-	var helpers sync.WaitGroup
-	helpers.Go(func() { out.beat(ctx) })
-	helpers.Go(func() {
-		if err := inputs.feed(ctx, in); err != nil {
-			cancel(err)
+	c.begin()
+	return c.follow(request.Stdin, func(ctx context.Context, a sandbox.Attachment) (host.Exit, error) {
+		command := newCommand(request)
+		command.Stdin, command.Stdout, command.Stderr, command.Signals = a.Stdin, a.Stdout, a.Stderr, a.Signals
+		if request.PID || request.Detach {
+			command.Started = a.Started
 		}
+		if command.Terminal != nil {
+			command.Terminal.Resize = a.Resize
+		}
+		return s.Exec(ctx, command)
 	})
-	exit, err := s.Exec(ctx, command)
+}
 
-	cancel(nil)
-	inputs.stdin.Close()
-	_ = control.SetReadDeadline(time.Now()) // only a closed connection refuses, which ends feed too
-	helpers.Wait()
+func newCommand(request httpapi.Command) host.Command {
+	command := host.Command{
+		Argv: request.Argv, Env: request.Env, User: request.User, Workdir: request.Workdir, MaxOutput: request.MaxOutput,
+		Timeout: time.Duration(request.Timeout), Tag: request.Tag, ExistingWorkdir: request.ExistingWorkdir,
+		Detach: request.Detach, OpenStdin: request.OpenStdin,
+	}
+	if request.Terminal != nil {
+		command.Terminal = &host.Terminal{Size: host.WindowSize(*request.Terminal)}
+	}
+	return command
+}
+
+// follow calls run with a process's streams: inputs from the request, events to the response.
+func (c *conversation) follow(stdin bool, run func(context.Context, sandbox.Attachment) (host.Exit, error)) error {
+	reader, writer := io.Pipe()
+	in := &inputs{stdin: writer, open: stdin, signals: make(chan syscall.Signal), resize: make(chan host.WindowSize, 1)}
+	streams := sandbox.Attachment{
+		Stdout:  eventWriter(func(p []byte) error { return c.send(httpapi.Event{Stdout: p}) }),
+		Stderr:  eventWriter(func(p []byte) error { return c.send(httpapi.Event{Stderr: p}) }),
+		Started: func(pid int) { _ = c.send(httpapi.Event{PID: pid}) }, // a failure ends ctx
+		Signals: in.signals, Resize: in.resize,
+	}
+	if stdin {
+		streams.Stdin = reader
+	}
+	c.listen(func() error { return in.feed(c.ctx, c.in) })
+	exit, err := run(c.ctx, streams)
+	c.cancel(nil)
+	writer.CloseWithError(context.Canceled) // not the end of a detached process's input
 	last := httpapi.Event{Exit: &exit}
 	if err != nil {
 		last.Exit = nil
 		last.Error, _ = httpapi.NewError(err)
 	}
-	_ = out.send(last) // there is no other way to tell the client
-	return nil
+	return c.end(last, err)
 }
 
 // inputs are the ways into a running command.
@@ -68,24 +78,7 @@ type inputs struct {
 	stdin   *io.PipeWriter
 	open    bool
 	signals chan syscall.Signal
-	resize  chan host.WindowSize // nil without a terminal
-}
-
-func newCommand(request httpapi.Command) (host.Command, *inputs) {
-	reader, writer := io.Pipe()
-	in := &inputs{stdin: writer, open: request.Stdin, signals: make(chan syscall.Signal)}
-	command := host.Command{
-		Argv: request.Argv, Env: request.Env, User: request.User, Workdir: request.Workdir,
-		MaxOutput: request.MaxOutput, Signals: in.signals,
-	}
-	if request.Stdin {
-		command.Stdin = reader
-	}
-	if request.Terminal != nil {
-		in.resize = make(chan host.WindowSize)
-		command.Terminal = &host.Terminal{Size: host.WindowSize(*request.Terminal), Resize: in.resize}
-	}
-	return command, in
+	resize  chan host.WindowSize // holds the latest, which nobody takes if there is no terminal
 }
 
 // feed passes inputs on until the request ends, which also ends stdin.
@@ -117,48 +110,19 @@ func (in *inputs) apply(ctx context.Context, input httpapi.Input) error {
 		in.stdin.Close()
 	}
 	if input.Signal != 0 {
-		offer(ctx, in.signals, syscall.Signal(input.Signal))
-	}
-	if input.Resize != nil && in.resize != nil {
-		offer(ctx, in.resize, host.WindowSize(*input.Resize))
-	}
-	return nil
-}
-
-func offer[T any](ctx context.Context, to chan<- T, value T) {
-	select {
-	case to <- value:
-	case <-ctx.Done():
-	}
-}
-
-// events writes each line of the response as it happens.
-type events struct {
-	mu      sync.Mutex
-	encoder *json.Encoder
-	control *http.ResponseController
-	failed  func(error)
-}
-
-func (e *events) send(event httpapi.Event) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	err := errors.Join(e.encoder.Encode(event), e.control.Flush())
-	if err != nil {
-		e.failed(err)
-	}
-	return err
-}
-
-func (e *events) beat(ctx context.Context) {
-	for {
 		select {
+		case in.signals <- syscall.Signal(input.Signal):
 		case <-ctx.Done():
-			return
-		case <-time.After(heartbeat):
-			_ = e.send(httpapi.Event{}) // a failure ends ctx
 		}
 	}
+	if input.Resize != nil {
+		select {
+		case <-in.resize:
+		default:
+		}
+		in.resize <- host.WindowSize(*input.Resize)
+	}
+	return nil
 }
 
 type eventWriter func([]byte) error

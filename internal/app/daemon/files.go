@@ -2,19 +2,26 @@ package daemon
 
 import (
 	"bytes"
-	"cmp"
+	"context"
+	"crypto/rand"
 	"io"
 	"io/fs"
+	"math"
 	"net/http"
-	"strconv"
+	"path"
 	"strings"
+	"time"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/archive"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-// maxFile bounds a file that is held in memory. Archives stream, and have no limit.
+// maxFile bounds what is held of a file in memory. A larger one streams.
 const maxFile = 64 << 20
+
+const octetStream, tarType = "application/octet-stream", "application/x-tar"
 
 func guestPath(r *http.Request) (string, error) {
 	name := r.URL.Query().Get("path")
@@ -24,44 +31,98 @@ func guestPath(r *http.Request) (string, error) {
 	return name, nil
 }
 
+// readFile holds a file back until it is whole, so that a failure has its own
+// reply. One that is too large for that streams.
 func readFile(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	name, err := guestPath(r)
-	if err != nil {
+	q := newPathQuery(r)
+	limit := q.number("limit", math.MaxInt64)
+	if q.err != nil {
+		return q.err
+	}
+	out := &heldWriter{to: w, limit: limit, path: q.path}
+	if strings.HasPrefix(q.path, "~") {
+		q.path = "./" + q.path // this route has no home
+	}
+	w.Header().Set("Content-Type", octetStream)
+	switch err := s.ReadTo(r.Context(), q.path, out, sandbox.ReadOptions{}); {
+	case out.size <= maxFile && err == nil:
+		return respondWith(w, http.StatusOK, octetStream, out.held)
+	case out.size > maxFile && err != nil:
+		panic(http.ErrAbortHandler)
+	default:
 		return err
 	}
-	limit, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("limit"), strconv.Itoa(maxFile)), 10, 64)
-	if err != nil {
-		return invalidf("limit is a number of bytes")
+}
+
+// heldWriter passes nothing on until it has more than maxFile bytes.
+type heldWriter struct {
+	to          io.Writer
+	path        string
+	held        []byte
+	size, limit int64
+}
+
+func (w *heldWriter) Write(p []byte) (_ int, err error) {
+	if w.size+int64(len(p)) > w.limit {
+		return 0, wire.Invalidf("%s is larger than %d bytes", w.path, w.limit)
 	}
-	content, err := s.ReadFile(r.Context(), name, int64(min(limit, maxFile)))
-	if err != nil {
-		return err
+	w.held = append(w.held, p...)
+	if w.size += int64(len(p)); w.size > maxFile {
+		_, err = w.to.Write(w.held)
+		w.held = nil
 	}
-	return respondWith(w, http.StatusOK, "application/octet-stream", content)
+	return len(p), err
+}
+
+func readContent(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	q := newPathQuery(r)
+	opts := sandbox.ReadOptions{Access: q.as, Offset: q.number("offset", 0), Length: q.number("length", 0)}
+	if q.err != nil {
+		return q.err
+	}
+	return stream(w, octetStream, func(out io.Writer) error { return s.ReadTo(r.Context(), q.path, out, opts) })
 }
 
 func writeFile(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	name, err := guestPath(r)
-	if err != nil {
-		return err
-	}
-	mode, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("mode"), "644"), 8, 9)
-	if err != nil {
-		return invalidf("mode is permission bits in octal, like 644")
+	q := newPathQuery(r)
+	mode := q.mode("644")
+	if q.err != nil {
+		return q.err
 	}
 	content, size := io.Reader(r.Body), r.ContentLength
 	if size < 0 { // a tar must know it first
-		data, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxFile))
+		head, err := io.ReadAll(io.LimitReader(r.Body, maxFile+1))
 		if err != nil {
-			return invalidf("reading a file that has no Content-Length, of at most %d bytes: %w", maxFile, err)
+			return invalidf("reading the file: %w", err)
 		}
-		content, size = bytes.NewReader(data), int64(len(data))
+		content, size = io.MultiReader(bytes.NewReader(head), r.Body), int64(len(head))
 	}
-	dir, tar, err := archive.OneFile(name, fs.FileMode(mode), size, content)
+	dir, tar, err := archive.OneFile(q.path, mode, size, content)
 	if err != nil {
 		return invalidf("%w", err)
 	}
+	if r.ContentLength < 0 && size > maxFile {
+		return done(w, replaceFrom(r.Context(), s, q.path, content, mode))
+	}
 	return done(w, s.CopyIn(r.Context(), dir, tar))
+}
+
+// replaceFrom replaces a file atomically with content of unknown size.
+func replaceFrom(ctx context.Context, s *host.Sandbox, name string, content io.Reader, mode fs.FileMode) error {
+	if !path.IsAbs(name) {
+		name = "./" + name
+	}
+	next := name[:strings.LastIndexByte(name, '/')] + "/.sbx-copy-" + rand.Text()
+	_, err := s.WriteFrom(ctx, next, content, sandbox.WriteOptions{Perm: mode})
+	if err == nil {
+		_, err = s.Move(ctx, next, name, sandbox.Access{})
+	}
+	if err != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+		defer cancel()
+		_ = s.Remove(ctx, next, false, sandbox.Access{}) // it may never have been made
+	}
+	return err
 }
 
 func copyIn(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
@@ -77,7 +138,7 @@ func copyOut(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 	if err != nil {
 		return err
 	}
-	return streamTar(w, func(out io.Writer) error { return s.CopyOut(r.Context(), name, out) })
+	return stream(w, tarType, func(out io.Writer) error { return s.CopyOut(r.Context(), name, out) })
 }
 
 func listChanges(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
@@ -89,13 +150,13 @@ func listChanges(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error 
 }
 
 func exportChanges(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	return streamTar(w, func(out io.Writer) error { return s.ExportChanges(r.Context(), out) })
+	return stream(w, tarType, func(out io.Writer) error { return s.ExportChanges(r.Context(), out) })
 }
 
-// streamTar breaks the connection if write fails part-way, so that the client
-// cannot take half an archive for all of it.
-func streamTar(w http.ResponseWriter, write func(io.Writer) error) error {
-	w.Header().Set("Content-Type", "application/x-tar")
+// stream breaks the connection if write fails part-way, so that the client
+// cannot take half for the whole.
+func stream(w http.ResponseWriter, mediaType string, write func(io.Writer) error) error {
+	w.Header().Set("Content-Type", mediaType)
 	out := &watchedWriter{Writer: w}
 	err := write(out)
 	if err != nil && out.used {

@@ -107,7 +107,7 @@ paths:
         The request is a Command, then any number of Inputs, which apply in order.
         Its end is the end of stdin. The response is an Event a line, sent while
         the request is still open, so a client that sends much must also read.
-        Closing the connection kills the command's process group.
+        Closing the connection kills the command's process group, unless it is detached.
       requestBody:
         required: true
         content:
@@ -127,7 +127,8 @@ paths:
     parameters: [{$ref: "#/components/parameters/ID"}, {$ref: "#/components/parameters/Path"}]
     get:
       operationId: readFile
-      summary: Read a file of up to 64 MiB
+      summary: Read a file
+      description: Past 64 MiB it streams, and a failure breaks the connection.
       parameters:
         - {name: limit, in: query, description: Refuses a file of more bytes than this., schema: {type: integer, minimum: 0}}
       responses:
@@ -138,13 +139,206 @@ paths:
     put:
       operationId: writeFile
       summary: Replace a file atomically, for the sandbox's user
-      description: Makes missing directories. Without a Content-Length the limit is 64 MiB.
+      description: Makes missing directories.
       parameters:
         - {name: mode, in: query, schema: {type: string, pattern: "^0?[0-7]{1,3}$", default: "644"}}
       requestBody:
         content: {application/octet-stream: {}}
       responses:
         "204": {description: It is written.}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: remove
+      summary: Remove a file or an empty directory
+      parameters:
+        - {$ref: "#/components/parameters/User"}
+        - {$ref: "#/components/parameters/Restricted"}
+        - {name: recursive, in: query, description: "Remove whatever is there, if anything is.", schema: {type: boolean}}
+      responses:
+        "204": {description: It is gone.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/content:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/Path"
+      - $ref: "#/components/parameters/User"
+      - $ref: "#/components/parameters/Restricted"
+    get:
+      operationId: readContent
+      summary: Stream a file, or part of one
+      parameters:
+        - {name: offset, in: query, schema: {type: integer}}
+        - {name: length, in: query, description: "0 reads to the end.", schema: {type: integer}}
+      responses:
+        "200":
+          description: Its content. If it fails part-way, the connection is broken.
+          content: {application/octet-stream: {}}
+        default: {$ref: "#/components/responses/Error"}
+    put:
+      operationId: writeContent
+      summary: Stream into a file, in place
+      description: Makes missing directories, and follows a symlink. After a failure the file has what had arrived.
+      parameters:
+        - {name: mode, in: query, schema: {type: string, pattern: "^0?[0-7]{1,3}$"}}
+        - {name: append, in: query, schema: {type: boolean}}
+        - {name: chown, in: query, description: "Give the file to the user even if it exists.", schema: {type: boolean}}
+        - {name: dropXattrs, in: query, description: "Remove the attributes whose names start with this.", schema: {type: string}}
+        - {name: xattr, in: query, description: "user.NAME=VALUE", schema: {type: array, items: {type: string}}}
+      requestBody:
+        content: {application/octet-stream: {}}
+      responses:
+        "200": {$ref: "#/components/responses/FileInfo"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/stat:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/Path"
+      - $ref: "#/components/parameters/User"
+      - $ref: "#/components/parameters/Restricted"
+    get:
+      operationId: stat
+      summary: Describe a file, and not what it links to
+      responses:
+        "200": {$ref: "#/components/responses/FileInfo"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/dir:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/Path"
+      - $ref: "#/components/parameters/User"
+      - $ref: "#/components/parameters/Restricted"
+    get:
+      operationId: list
+      summary: List a directory
+      parameters:
+        - {name: depth, in: query, schema: {type: integer, minimum: 1, default: 1}}
+      responses:
+        "200":
+          description: Its entries by name, each directory before its contents.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/FileInfo"}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: mkdir
+      summary: Make a directory and its parents
+      description: If the path is taken, the error is exists.
+      parameters:
+        - {name: mode, in: query, schema: {type: string, pattern: "^0?[0-7]{1,3}$"}}
+      responses:
+        "201": {$ref: "#/components/responses/FileInfo"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/move:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/Path"
+      - $ref: "#/components/parameters/User"
+      - $ref: "#/components/parameters/Restricted"
+    post:
+      operationId: move
+      summary: Rename a file or directory, and make its new parents
+      parameters:
+        - {name: to, in: query, required: true, schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/FileInfo"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/watch:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/Path"
+      - $ref: "#/components/parameters/User"
+      - $ref: "#/components/parameters/Restricted"
+    post:
+      operationId: watch
+      summary: Stream the changes in a directory
+      description: Each empty object in the request is answered by an event sync, after those of every change so far.
+      parameters:
+        - {name: recursive, in: query, schema: {type: boolean}}
+        - {name: info, in: query, description: "Describe the file in each event.", schema: {type: boolean}}
+      requestBody:
+        content: {application/x-ndjson: {}}
+      responses:
+        "200":
+          description: The watch is in place. The last line has end or error.
+          content:
+            application/x-ndjson:
+              schema: {$ref: "#/components/schemas/WatchEvent"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/processes:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+    get:
+      operationId: listProcesses
+      summary: List running commands, and detached ones that ended lately
+      responses:
+        "200":
+          description: The table, oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Process"}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: spawn
+      summary: Start a detached command
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Command"}
+      responses:
+        "201":
+          description: It is running.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Spawned"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/processes/{pid}:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/PID"
+    post:
+      operationId: control
+      summary: Resize, feed or signal a running command
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Control"}
+      responses:
+        "204": {description: It is done.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/processes/{pid}/attach:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - $ref: "#/components/parameters/PID"
+    post:
+      operationId: attach
+      summary: Follow a command to its end
+      description: The request is an Attach, then Inputs, as for exec. Closing the connection leaves the command running.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Attach"}
+      responses:
+        "200":
+          description: Events, of which the first has pid, and the last exit or error.
+          content:
+            application/x-ndjson:
+              schema: {$ref: "#/components/schemas/Event"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/usage:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+    get:
+      operationId: usage
+      summary: The guest's own account of its CPUs, memory and disk
+      responses:
+        "200":
+          description: Sizes are in bytes.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Usage"}
         default: {$ref: "#/components/responses/Error"}
   /v1/sandboxes/{id}/archive:
     parameters: [{$ref: "#/components/parameters/ID"}, {$ref: "#/components/parameters/Path"}]
@@ -223,8 +417,16 @@ components:
       required: true
       description: A path in the guest. A relative one starts at the sandbox's working directory.
       schema: {type: string}
+    PID: {name: pid, in: path, required: true, description: A command's pid in the guest., schema: {type: integer}}
+    User: {name: user, in: query, description: "Owns what is made, and is at home in ~. The default is the sandbox's.", schema: {type: string}}
+    Restricted: {name: restricted, in: query, description: "Allow only what the user may do, not what root may.", schema: {type: boolean}}
 
   responses:
+    FileInfo:
+      description: The file.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/FileInfo"}
     Text:
       description: Lines of text.
       content: {text/plain: {}}
@@ -347,6 +549,12 @@ components:
         stdin: {type: boolean, description: Inputs will carry data. Otherwise stdin is empty.}
         terminal: {$ref: "#/components/schemas/WindowSize"}
         maxOutput: {type: integer, description: Kill the command once it has written more bytes.}
+        timeout: {$ref: "#/components/schemas/Duration"}
+        tag: {type: string}
+        existingWorkdir: {type: boolean, description: "Refuse a missing workdir, which would otherwise be made."}
+        detach: {type: boolean, description: "Let it outlive the connection, and keep its output."}
+        openStdin: {type: boolean, description: "Give it an input that is fed by its pid."}
+        pid: {type: boolean, description: "Send the pid as the first event, as for a detached command."}
     WindowSize:
       type: object
       required: [rows, cols]
@@ -365,6 +573,7 @@ components:
       type: object
       description: One with no field is a heartbeat.
       properties:
+        pid: {type: integer}
         stdout: {$ref: "#/components/schemas/Bytes"}
         stderr: {$ref: "#/components/schemas/Bytes"}
         exit: {$ref: "#/components/schemas/Exit"}
@@ -376,6 +585,91 @@ components:
         code: {type: integer, description: "The status, or 128 plus the signal that ended the command."}
         outOfMemory: {type: boolean}
         diskFull: {type: boolean}
+        signal: {type: integer, description: "The one that ended it."}
+        timedOut: {type: boolean}
+        oomKilled: {type: string, description: "The last of its processes that was killed for lack of memory."}
+    Spawned:
+      type: object
+      required: [pid]
+      properties:
+        pid: {type: integer}
+    Attach:
+      type: object
+      properties:
+        replay: {type: boolean, description: "Begin with the last 256 KiB that a detached command wrote."}
+        noFollow: {type: boolean, description: "End after that, with a zero exit."}
+        stdin: {type: boolean, description: "Inputs will carry data."}
+        maxOutput: {type: integer}
+    Control:
+      type: object
+      description: Its fields apply in this order.
+      properties:
+        resize: {$ref: "#/components/schemas/WindowSize"}
+        data: {$ref: "#/components/schemas/Bytes"}
+        eof: {type: boolean}
+        signal: {type: integer}
+        group: {type: boolean, description: "Signal the process group, not the process alone."}
+    Process:
+      type: object
+      required: [pid, argv, workdir, started]
+      properties:
+        pid: {type: integer}
+        argv: {type: array, items: {type: string}}
+        env: {type: array, items: {type: string}}
+        user: {type: string}
+        workdir: {type: string}
+        tag: {type: string}
+        start: {type: boolean, description: "It is the recipe's start command."}
+        detached: {type: boolean}
+        terminal: {type: boolean}
+        started: {type: string, format: date-time}
+        ended: {type: string, format: date-time}
+        exit: {$ref: "#/components/schemas/Exit"}
+        oomKilled: {type: string, description: "The last of its processes that was killed for lack of memory."}
+    Usage:
+      type: object
+      required: [cpus, cpuBusyNanos, cpuIdleNanos, memory, memoryAvailable, memoryCached, disk, diskUsed]
+      properties:
+        cpus: {type: integer}
+        cpuBusyNanos: {type: integer, description: "Summed over all CPUs since the template booted."}
+        cpuIdleNanos: {type: integer}
+        memory: {type: integer}
+        memoryAvailable: {type: integer}
+        memoryCached: {type: integer}
+        disk: {type: integer, description: "The writable disk, without the image."}
+        diskUsed: {type: integer}
+    FileInfo:
+      type: object
+      required: [path, type, mode, size, modTime, uid, gid, owner, group]
+      properties:
+        path: {type: string}
+        type: {type: string, enum: [file, dir, symlink, device, pipe, socket]}
+        mode: {type: integer, description: "As chmod takes it."}
+        size: {type: integer}
+        modTime: {type: string, format: date-time}
+        uid: {type: integer}
+        gid: {type: integer}
+        owner: {type: string}
+        group: {type: string}
+        link: {type: string, description: "A symlink's text."}
+        target: {type: string, description: "Where it leads in the end, unless it dangles."}
+        targetType: {type: string, enum: [file, dir, symlink, device, pipe, socket]}
+        targetMode: {type: integer}
+        xattrs: {type: object, additionalProperties: {type: string}, description: "Those whose names start with user."}
+    FileEvent:
+      type: object
+      required: [op]
+      properties:
+        op: {type: string, enum: [create, write, remove, rename, chmod, sync]}
+        path: {type: string, description: "Relative to the watched directory."}
+        info: {$ref: "#/components/schemas/FileInfo"}
+    WatchEvent:
+      type: object
+      description: One with no field is a heartbeat.
+      properties:
+        event: {$ref: "#/components/schemas/FileEvent"}
+        end: {type: boolean, description: "The directory itself is gone."}
+        error: {$ref: "#/components/schemas/Error"}
     Change:
       type: object
       required: [path, kind]
@@ -390,5 +684,5 @@ components:
         code:
           type: string
           enum: [invalid, no_sandbox, stopped, not_warm, volume_in_use, output_limit, incompatible, untrusted, no_template,
-            store_denied, temporary, no_file, permission, port_closed, failed]
+            store_denied, temporary, no_process, disk_full, no_file, exists, permission, port_closed, failed]
         message: {type: string}

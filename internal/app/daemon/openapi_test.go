@@ -62,6 +62,8 @@ func TestOpenAPIHasTheRealMessages(t *testing.T) {
 	for name, message := range map[string]any{
 		"Claim": httpapi.Claim{}, "TTL": httpapi.TTL{}, "Command": httpapi.Command{}, "Input": httpapi.Input{}, "Event": httpapi.Event{},
 		"Sandbox": host.SandboxInfo{}, "Pool": host.PoolStatus{}, "Change": host.Change{},
+		"Spawned": httpapi.Spawned{}, "Attach": httpapi.Attach{}, "Control": httpapi.Control{}, "Process": host.Process{},
+		"Usage": host.Usage{}, "WatchEvent": httpapi.WatchEvent{},
 	} {
 		checkSchema(t, schemas, name, schemas[name], reflect.TypeOf(message))
 	}
@@ -91,6 +93,9 @@ func checkSchema(t *testing.T, schemas map[string]schema, where string, s schema
 	case "array":
 		checkSchema(t, schemas, where+"[]", *s.Items, of.Elem())
 	case "object":
+		if of.Kind() == reflect.Map {
+			return
+		}
 		fields, required := jsonFields(of)
 		if diff := cmp.Diff(slices.Sorted(maps.Keys(fields)), slices.Sorted(maps.Keys(s.Properties))); diff != "" {
 			t.Errorf("%s, -real +described:\n%s", where, diff)
@@ -108,6 +113,9 @@ func jsonType(of reflect.Type) string {
 	sample := reflect.Zero(of)
 	if of.Kind() == reflect.Slice {
 		sample = reflect.MakeSlice(of, 0, 0)
+	}
+	if of.Kind() == reflect.Map {
+		return "object"
 	}
 	encoded, _ := json.Marshal(sample.Interface())
 	return map[byte]string{'"': "string", '0': "integer", 'f': "boolean", '[': "array", '{': "object"}[encoded[0]]

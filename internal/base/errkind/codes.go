@@ -11,6 +11,7 @@ import (
 var (
 	ErrInvalid      = errors.New("invalid option")
 	ErrNoSandbox    = errors.New("no such sandbox")
+	ErrNoProcess    = errors.New("no such process")
 	ErrStopped      = errors.New("has stopped")
 	ErrNotWarm      = errors.New("no such sandbox is warm")
 	ErrVolumeInUse  = errors.New("in use")
@@ -54,8 +55,10 @@ var Codes = []Code{
 	{Is: ErrNotFound, Name: "no_template", Status: 404, Byte: 4},
 	{Is: ErrDenied, Name: "store_denied", Status: 502, Byte: 5},
 	{Is: ErrTemporary, Name: "temporary", Status: 503, Byte: 6},
-	{Is: syscall.ENOSPC, Byte: 7},
+	{Is: ErrNoProcess, Name: "no_process", Status: 404},
+	{Is: syscall.ENOSPC, Name: "disk_full", Status: 507, Byte: 7},
 	{Is: fs.ErrNotExist, Name: "no_file", Status: 404},
+	{Is: fs.ErrExist, Name: "exists", Status: 409},
 	{Is: fs.ErrPermission, Name: "permission", Status: 403},
 	{Is: syscall.ECONNREFUSED, Name: "port_closed", Status: 502},
 	{Name: "failed", Status: 500},

@@ -11,12 +11,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/guest/agent/account"
+	"github.com/sbxkit/sbxkit/internal/guest/agent/files"
+	"github.com/sbxkit/sbxkit/internal/guest/agent/proc"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
 type agent struct {
-	children *children
+	table    *proc.Table
 	identity identity
 	mounts   mounts
 	network  network
@@ -26,7 +28,7 @@ type agent struct {
 
 // Run serves the host until the guest stops. It returns only on failure.
 func Run() error {
-	a := &agent{children: reapChildren()}
+	a := &agent{table: proc.NewTable()}
 	if err := startKernel(); err != nil {
 		return err
 	}
@@ -62,7 +64,7 @@ func handlerFor(op wire.Op) handler {
 	case wire.OpQuiesce:
 		return (*agent).quiesce
 	case wire.OpExec:
-		return (*agent).exec
+		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Exec) }
 	case wire.OpDial:
 		return (*agent).dial
 	case wire.OpNetwork:
@@ -81,8 +83,32 @@ func handlerFor(op wire.Op) handler {
 		return (*agent).refresh
 	case wire.OpSealed:
 		return (*agent).prepareSealed
+	case wire.OpProcesses:
+		return func(a *agent, c *call) (wire.Record, error) { return nil, a.table.List(c.Messages) }
+	case wire.OpAttach:
+		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Attach) }
+	case wire.OpControl:
+		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Control) }
+	case wire.OpUsage:
+		return (*agent).usage
+	case wire.OpStat, wire.OpList, wire.OpMkdir, wire.OpMove, wire.OpRemove, wire.OpWatch, wire.OpRead, wire.OpWrite:
+		return func(_ *agent, c *call) (wire.Record, error) {
+			return decoded(c, func(m *wire.Messages, r *wire.PathRequest) (wire.Record, error) { return files.Serve(op, m, r) })
+		}
 	}
 	return nil
+}
+
+// decoded calls handle with the request's arguments.
+func decoded[T any, P interface {
+	*T
+	wire.Record
+}](c *call, handle func(*wire.Messages, P) (wire.Record, error)) (wire.Record, error) {
+	args := P(new(T))
+	if err := wire.Decode(c.args, args); err != nil {
+		return nil, err
+	}
+	return handle(c.Messages, args)
 }
 
 func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
@@ -134,14 +160,20 @@ func (a *agent) quiesce(*call) (wire.Record, error) {
 }
 
 // flush is the orderly end of a guest whose drives will be read again.
-func (a *agent) flush(*call) (wire.Record, error) {
-	a.children.killAll()
-	err := a.mounts.undo()
-	unix.Sync()
-	return nil, err
+func (a *agent) flush(c *call) (wire.Record, error) {
+	return decoded(c, func(_ *wire.Messages, f *wire.Flush) (wire.Record, error) { return nil, a.windDown(*f) })
 }
 
-// invalid is the error for a caller's own mistake.
-func invalid(format string, args ...any) error {
-	return errkind.Mark(fmt.Errorf(format, args...), errkind.ErrInvalid)
+func (a *agent) windDown(f wire.Flush) error {
+	a.table.Stop(unix.Signal(f.Signal), f.Grace)
+	err := a.mounts.undo()
+	unix.Sync()
+	return err
+}
+
+func (a *agent) lookup(c *call) (wire.Record, error) {
+	return decoded(c, func(_ *wire.Messages, l *wire.Lookup) (wire.Record, error) {
+		found, err := account.Find(l.User)
+		return &found, err
+	})
 }

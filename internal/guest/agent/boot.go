@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/proc"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -62,16 +63,17 @@ func (a *agent) setup(c *call) (wire.Record, error) {
 	if err := a.enterRoot(s); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(mountSystem(s), a.identity.install(s.Step), a.network.configure()); err != nil {
+	if err := a.mounts.mountVolumes(s.Volumes); err != nil {
 		return nil, err
 	}
-	// Children inherit the soft limit; browsers need more than the kernel's 1024.
-	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 16, Max: 1 << 20}); err != nil {
-		return nil, fmt.Errorf("raising the limit on open files: %w", err)
+	if err := errors.Join(mountSystem(s), a.identity.install(s.Step), a.network.configure(), tuneKernel(), offerModules()); err != nil {
+		return nil, err
 	}
+	openDevices()
+	a.table.WatchMemory()
 	cpus, err := os.ReadFile("/proc/cpuinfo")
 	first, _, _ := strings.Cut(string(cpus), "\n\n")
-	return &wire.Info{Protocol: wire.Protocol, Capabilities: wire.Capabilities(), CPUInfo: first}, err
+	return &wire.Info{Protocol: wire.Protocol, Capabilities: wire.Capabilities(), CPUInfo: first, LoopbackOnly: a.network.tap == nil}, err
 }
 
 // enterRoot makes the overlay of scratch on the image this process's root.
@@ -80,8 +82,16 @@ func (a *agent) enterRoot(s wire.Setup) error {
 	if err := errors.Join(os.Mkdir(private, 0o700), awaitDevice(s.Rootfs), awaitDevice(s.Scratch)); err != nil {
 		return err
 	}
-	err := errors.Join(
-		mountAt(s.Rootfs, image, "ext4", unix.MS_RDONLY|unix.MS_NOATIME, ""),
+	imageDevice, modulesDevice, err := splitRootfs(s)
+	if modulesDevice != "" {
+		err = mountAt(modulesDevice, library, "ext4", unix.MS_RDONLY|unix.MS_NOATIME, "")
+	}
+	if err != nil {
+		return err
+	}
+	err = errors.Join(
+		mountAt("proc", proc.Procfs, "proc", inert, ""),
+		mountAt(imageDevice, image, "ext4", unix.MS_RDONLY|unix.MS_NOATIME, ""),
 		mountAt(s.Scratch, scratch, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"),
 		makeMountPoints(private+"/stubs", s.Step),
 	)
@@ -143,6 +153,7 @@ func mountSystem(s wire.Setup) error {
 	for link, target := range map[string]string{"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"} {
 		err = errors.Join(err, os.Symlink("/proc/self/fd"+target, "/dev/"+link))
 	}
+	err = errors.Join(err, os.Symlink("/proc/kcore", "/dev/core"))
 	_ = mountAt("mqueue", "/dev/mqueue", "mqueue", inert, "") // not every kernel has it
 	return err
 }

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -13,17 +14,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/files"
+	"github.com/sbxkit/sbxkit/internal/guest/agent/proc"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
-const overlayXattrs = "trusted.overlay."
+// maxGenerated bounds a file that must be read whole to learn its size.
+const maxGenerated = 32 << 20
 
 func (a *agent) export(c *call) (wire.Record, error) {
 	var e wire.Export
 	if err := wire.Decode(c.args, &e); err != nil {
 		return nil, err
 	}
-	x := &exporter{call: c, noData: e.NoData, links: map[[2]uint64]string{}}
+	x := &exporter{call: c, top: e.Path, noData: e.NoData, links: map[[2]uint64]string{}}
 	switch e.Scope {
 	case wire.ScopeContent:
 		return nil, x.content(e.Path)
@@ -39,15 +43,16 @@ func (a *agent) export(c *call) (wire.Record, error) {
 			return nil, fmt.Errorf("opening the root: %w", err)
 		}
 		defer unix.Close(tree)
-		return nil, x.children(fmt.Sprintf("/proc/self/fd/%d", tree), "", "", false)
+		x.volumes = a.mounts.volumes
+		return nil, x.children(fmt.Sprintf("%s/self/fd/%d", proc.Procfs, tree), "", "", false)
 	case wire.ScopeChanges:
 		layers, ok := a.mounts.overlayAt(e.Path)
 		if !ok {
-			return nil, invalid("%s has no writable layer: start the sandbox with --project-rw", e.Path)
+			return nil, wire.Invalidf("%s has no writable layer: start the sandbox with --project-rw", e.Path)
 		}
 		return nil, x.changes(layers)
 	case wire.ScopeLayer:
-		if _, err := a.flush(c); err != nil {
+		if err := a.windDown(wire.Flush{}); err != nil {
 			return nil, err
 		}
 		return nil, x.changes(a.mounts.root)
@@ -57,8 +62,11 @@ func (a *agent) export(c *call) (wire.Record, error) {
 
 type exporter struct {
 	*call
+	top    string // the path that was asked for
 	noData bool
 	links  map[[2]uint64]string // by device and inode
+	// volumes are the mounts that count as part of the root.
+	volumes map[string]string
 	// In an upper layer, whiteouts are deletions. opaque holds within a directory
 	// that hides the lower one.
 	overlay bool
@@ -83,6 +91,7 @@ func (x *exporter) content(path string) error {
 
 // walk sends path as name. lower is the same place in the layer below, or empty.
 func (x *exporter) walk(path, name, lower string) (err error) {
+	path = cmp.Or(x.volumes["/"+name], path)
 	var st, below unix.Stat_t
 	if err := unix.Lstat(path, &st); err != nil {
 		return &fs.PathError{Op: "reading", Path: path, Err: err}
@@ -116,6 +125,9 @@ func (x *exporter) walk(path, name, lower string) (err error) {
 	}
 	switch kind {
 	case unix.S_IFREG:
+		if st.Blocks == 0 && !x.noData && isGenerated(path) {
+			return x.generated(path, &entry)
+		}
 		entry.Size = st.Size
 		return x.file(path, &entry)
 	case unix.S_IFLNK:
@@ -186,8 +198,8 @@ func (x *exporter) file(path string, entry *wire.Entry) error {
 	if err := x.send(entry); err != nil {
 		return err
 	}
-	buf := buffers.Get().(*[wire.Chunk]byte)
-	defer buffers.Put(buf)
+	buf := wire.Buffers.Get().(*[wire.Chunk]byte)
+	defer wire.Buffers.Put(buf)
 	n, err := io.CopyBuffer(x.Writer(wire.KindData), io.LimitReader(f, entry.Size), buf[:])
 	if err == nil && n < entry.Size {
 		return fmt.Errorf("%s shrank while it was read: try again when nothing writes to it", entry.Path)
@@ -195,22 +207,58 @@ func (x *exporter) file(path string, entry *wire.Entry) error {
 	return err
 }
 
-// readXattrs fills in the file's own attributes, and reports whether overlayfs
-// marked it opaque. A filesystem without attributes gives none.
-func readXattrs(path string, entry *wire.Entry) (opaque bool) {
-	if size, _ := unix.Llistxattr(path, nil); size <= 0 {
-		return false
+// isGenerated reports whether the kernel makes a file's content as it is read,
+// as in /proc and /sys, so that its size means nothing.
+func isGenerated(path string) bool {
+	var system unix.Statfs_t
+	return unix.Statfs(path, &system) == nil && system.Blocks == 0 && system.Type != unix.TMPFS_MAGIC && system.Type != unix.RAMFS_MAGIC
+}
+
+// generated sends what such a file holds now. In a tree, one that cannot be read
+// is empty, since every directory of /proc has some.
+func (x *exporter) generated(path string, entry *wire.Entry) error {
+	content, err := readGenerated(path)
+	if err != nil && path == x.top {
+		return err
 	}
-	buf := make([]byte, 64<<10)
-	size, _ := unix.Llistxattr(path, buf)
-	for name := range strings.SplitSeq(string(buf[:max(size, 0)]), "\x00") {
-		size, err := unix.Lgetxattr(path, name, buf)
+	entry.Size = int64(len(content))
+	if err := x.send(entry); err != nil {
+		return err
+	}
+	_, err = x.Writer(wire.KindData).Write(content)
+	return err
+}
+
+// readGenerated does not wait for more, as a read of /proc/kmsg would.
+func readGenerated(path string) (content []byte, err error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer unix.Close(fd)
+	buf := wire.Buffers.Get().(*[wire.Chunk]byte)
+	defer wire.Buffers.Put(buf)
+	for len(content) <= maxGenerated {
+		n, err := unix.Read(fd, buf[:])
 		switch {
-		case err != nil:
-		case name == overlayXattrs+"opaque":
-			opaque = string(buf[:size]) == "y"
-		case !strings.HasPrefix(name, overlayXattrs):
-			entry.Xattrs = append(entry.Xattrs, wire.Xattr{Name: name, Value: string(buf[:size])})
+		case n == 0 || errors.Is(err, unix.EAGAIN):
+			return content, nil
+		case err == nil:
+			content = append(content, buf[:n]...)
+		case !errors.Is(err, unix.EINTR):
+			return nil, &fs.PathError{Op: "read", Path: path, Err: err}
+		}
+	}
+	return nil, wire.Invalidf("%s has no size, and goes on past %d MiB: read it as a stream", path, maxGenerated>>20)
+}
+
+// readXattrs fills in the file's own attributes, and reports whether overlayfs marked it opaque.
+func readXattrs(path string, entry *wire.Entry) (opaque bool) {
+	for _, x := range files.Xattrs(path, "") {
+		if name, internal := strings.CutPrefix(x.Name, files.OverlayXattrs); !internal {
+			entry.Xattrs = append(entry.Xattrs, x)
+		} else if name == "opaque" {
+			opaque = x.Value == "y"
 		}
 	}
 	return opaque

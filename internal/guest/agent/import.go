@@ -11,6 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/account"
+	"github.com/sbxkit/sbxkit/internal/guest/agent/files"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -19,13 +21,13 @@ func (a *agent) importTree(c *call) (wire.Record, error) {
 	if err := wire.Decode(c.args, &request); err != nil {
 		return nil, err
 	}
-	owner, err := findAccount(request.User)
+	owner, err := account.Find(request.User)
 	if err != nil {
 		return nil, err
 	}
 	im := importer{call: c, owner: owner, target: request.Path}
 	if strings.HasSuffix(im.target, "/") {
-		if err := im.makeDirs(filepath.Clean(im.target)); err != nil {
+		if err := files.MakeDirs(im.owner, filepath.Clean(im.target)); err != nil {
 			return nil, err
 		}
 	}
@@ -69,7 +71,7 @@ func (im *importer) place(name string) (string, error) {
 		im.top = top
 	}
 	if top != im.top {
-		return "", invalid("%s is not a directory: end it with / to make one", im.target)
+		return "", wire.Invalidf("%s is not a directory: end it with / to make one", im.target)
 	}
 	return filepath.Join(im.target, rest), nil
 }
@@ -86,9 +88,9 @@ func (im *importer) add(entry *wire.Entry) error {
 		if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
 			im.dirs = append(im.dirs, wire.Entry{Path: path, Mode: entry.Mode, ModTime: entry.ModTime})
 		}
-		return im.makeDirs(path)
+		return files.MakeDirs(im.owner, path)
 	}
-	if err := im.makeDirs(filepath.Dir(path)); err != nil {
+	if err := files.MakeDirs(im.owner, filepath.Dir(path)); err != nil {
 		return err
 	}
 	// The old file stays until the new one is whole.
@@ -121,20 +123,6 @@ func (im *importer) create(path string, entry *wire.Entry) error {
 		return errors.Unwrap(err)
 	}
 	return errors.Join(im.CopyData(f, entry.Size), f.Close())
-}
-
-func (im *importer) makeDirs(dir string) error {
-	info, err := os.Stat(dir)
-	switch {
-	case err == nil && !info.IsDir():
-		return fmt.Errorf("%s: %w", dir, unix.ENOTDIR)
-	case !errors.Is(err, fs.ErrNotExist):
-		return err
-	}
-	if err := im.makeDirs(filepath.Dir(dir)); err != nil {
-		return err
-	}
-	return errors.Join(os.Mkdir(dir, 0o755), own(dir, im.owner.UID, im.owner.GID, 0))
 }
 
 // finishDirs comes last, since filling a directory changes its time.

@@ -37,13 +37,10 @@ func (n *network) configure() error {
 	if err := setFlags(control, unix.SIOCSIFFLAGS, "lo", unix.IFF_UP); err != nil {
 		return fmt.Errorf("bringing up loopback: %w", err)
 	}
-	// As in Docker, any user may bind low ports.
-	_ = os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0)
-
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "sbxagent: only loopback works: the guest kernel lacks CONFIG_TUN")
-		return nil // a guest is of use without it
+		return nil // the host decides whether the guest is of use without it
 	}
 	if err := setFlags(fd, unix.TUNSETIFF, interfaceName, unix.IFF_TAP|unix.IFF_NO_PI); err != nil {
 		return fmt.Errorf("making %s: %w", interfaceName, err)

@@ -18,6 +18,8 @@ import (
 // mounts remembers what the host had mounted, so that it can be undone.
 type mounts struct {
 	root overlay
+	// volumes holds the directory behind each volume's path. They stay mounted.
+	volumes map[string]string
 
 	mu       sync.Mutex
 	staged   int               // names the private paths

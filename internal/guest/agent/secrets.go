@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/proc"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -99,7 +100,7 @@ func zeroIfUnused(path int) bool {
 	if unix.Fstat(path, &stat) != nil || stat.Nlink > 0 {
 		return false
 	}
-	fd, err := unix.Open("/proc/self/fd/"+strconv.Itoa(path), unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(proc.Procfs+"/self/fd/"+strconv.Itoa(path), unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return false
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"path"
 	"slices"
+	"strings"
 )
 
 // WithDefaults fills in what a request leaves to its sandbox: the environment,
@@ -27,6 +28,12 @@ func argumentsOf(op Op) Record {
 	switch op {
 	case OpExec:
 		return new(Exec)
+	case OpSetup:
+		return new(Setup)
+	case OpFlush:
+		return new(Flush)
+	case OpStat, OpList, OpMkdir, OpMove, OpRemove, OpWatch, OpRead, OpWrite:
+		return new(PathRequest)
 	case OpImport:
 		return new(Import)
 	case OpExport:
@@ -52,6 +59,21 @@ func (e *Exec) fill(d defaults) {
 func (i *Import) fill(d defaults) { i.User, i.Path = cmp.Or(i.User, d.user), d.resolve(i.Path) }
 
 func (e *Export) fill(d defaults) { e.Path = d.resolve(e.Path) }
+
+func (r *PathRequest) fill(d defaults) {
+	r.User = cmp.Or(r.User, d.user)
+	for _, name := range []*string{&r.Path, &r.To} {
+		if _, inHome := CutHome(*name); *name != "" && !inHome {
+			*name = d.resolve(*name)
+		}
+	}
+}
+
+// CutHome returns what follows the ~ of a path in a user's home.
+func CutHome(name string) (rest string, found bool) {
+	rest, found = strings.CutPrefix(name, "~")
+	return rest, found && (rest == "" || rest[0] == '/')
+}
 
 func (d defaults) resolve(name string) string { return Within(d.dir, name) }
 

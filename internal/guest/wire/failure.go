@@ -2,6 +2,7 @@ package wire
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"syscall"
@@ -31,6 +32,11 @@ func NewFailure(err error) *Failure {
 		f.Kind = code.Name
 	}
 	return f
+}
+
+// Invalidf is the error for a caller's own mistake.
+func Invalidf(format string, args ...any) error {
+	return errkind.Mark(fmt.Errorf(format, args...), errkind.ErrInvalid)
 }
 
 func (f *Failure) Error() string { return printable.Text(f.Message) }

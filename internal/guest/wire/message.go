@@ -20,8 +20,8 @@ const (
 	KindAck                     // one KindData of stdin was consumed
 	KindResize                  // a WindowSize
 	KindSignal                  // one byte: a signal's number
-	KindEntry                   // an Entry; a regular file's data follows
-	KindStarted                 // a KeepRunning program is running
+	KindEntry                   // an Entry, which a regular file's data follows; or a row of a list
+	KindStarted                 // a Started: the program runs, or the watch is in place
 )
 
 const (
@@ -33,6 +33,10 @@ const (
 	// always fit the agent's queue, so a signal never waits behind unread input.
 	StdinCredit = 4
 )
+
+// Buffers holds values of *[Chunk]byte. Reusing them keeps a command from dirtying
+// pages that clones would share.
+var Buffers = sync.Pool{New: func() any { return new([Chunk]byte) }}
 
 // Messages frames a stream. Send may be called from many goroutines.
 type Messages struct {

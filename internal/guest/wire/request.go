@@ -10,26 +10,41 @@ type Op uint8
 
 // The operations.
 const (
-	OpSetup   Op = iota + 1 // Setup -> Info: mount the image, once, after boot
-	OpRenew                 // Renew: give a clone its own clock, entropy and identity
-	OpQuiesce               // close every other stream and get ready for a snapshot
-	OpExec                  // Exec -> Exit
-	OpDial                  // Dial; after KindDone the stream is the connection
-	OpNetwork               // the stream carries Ethernet frames
-	OpPrepare               // Prepare: mount, write and remove
-	OpExport                // Export; entries follow
-	OpImport                // Import; the host sends entries
-	OpLookup                // Lookup -> Account
-	OpFlush                 // Flush: end every process and put the drives in order
-	OpHold                  // keep the streams, and say no more until the host does: see hold.go
-	OpRefresh               // Renew, of which only the clock and the seed count
-	OpSealed                // SealKey; the host then sends a Prepare under a Seal
+	OpSetup     Op = iota + 1 // Setup -> Info: mount the image, once, after boot
+	OpRenew                   // Renew: give a clone its own clock, entropy and identity
+	OpQuiesce                 // close every other stream and get ready for a snapshot
+	OpExec                    // Exec -> Exit
+	OpDial                    // Dial; after KindDone the stream is the connection
+	OpNetwork                 // the stream carries Ethernet frames
+	OpPrepare                 // Prepare: mount, write and remove
+	OpExport                  // Export; entries follow
+	OpImport                  // Import; the host sends entries
+	OpLookup                  // Lookup -> Account
+	OpFlush                   // Flush: end every process and put the drives in order
+	OpHold                    // keep the streams, and say no more until the host does: see hold.go
+	OpRefresh                 // Renew, of which only the clock and the seed count
+	OpSealed                  // SealKey; the host then sends a Prepare under a Seal
+	OpProcesses               // a KindEntry follows for each Process
+	OpAttach                  // Attach -> Exit
+	OpControl                 // Control
+	OpUsage                   // -> Usage
+	OpStat                    // PathRequest, as are those below -> FileInfo
+	OpList                    // a KindEntry follows for each FileInfo
+	OpMkdir                   // -> FileInfo
+	OpMove                    // -> FileInfo
+	OpRemove                  // no result
+	OpWatch                   // after KindStarted, a KindEntry follows for each Event
+	OpRead                    // KindData follows
+	OpWrite                   // the host sends KindData, then KindEnd -> FileInfo
 	opEnd
 )
 
 // String is the operation's name among an agent's capabilities.
 func (op Op) String() string {
-	names := [...]string{"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed"}
+	names := [...]string{
+		"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed",
+		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write",
+	}
 	if op == 0 || int(op) >= len(names) {
 		return fmt.Sprintf("operation %d", uint8(op))
 	}
@@ -59,6 +74,11 @@ type Setup struct {
 	Shm             int64
 	// Step makes a root whose changes are exported as a layer.
 	Step bool
+	// Volumes are directories that become plain filesystems, with the image's files.
+	Volumes []string
+	// ModulesOffset and ModulesSize place a second filesystem on Rootfs, after the
+	// image: the kernel's modules.
+	ModulesOffset, ModulesSize int64
 }
 
 func (s *Setup) fields(c *codec) {
@@ -66,6 +86,9 @@ func (s *Setup) fields(c *codec) {
 	text(c, &s.Scratch)
 	number(c, &s.Shm)
 	flag(c, &s.Step)
+	list(c, &s.Volumes, text)
+	number(c, &s.ModulesOffset)
+	number(c, &s.ModulesSize)
 }
 
 // Info describes an agent.
@@ -74,12 +97,15 @@ type Info struct {
 	Capabilities []string
 	// CPUInfo is the first processor's part of /proc/cpuinfo.
 	CPUInfo string
+	// LoopbackOnly says that the kernel has no tun driver.
+	LoopbackOnly bool
 }
 
 func (i *Info) fields(c *codec) {
 	number(c, &i.Protocol)
 	list(c, &i.Capabilities, text)
 	text(c, &i.CPUInfo)
+	flag(c, &i.LoopbackOnly)
 }
 
 // Identities have fixed lengths, so that files holding them change in place.
@@ -103,54 +129,6 @@ func (r *Renew) fields(c *codec) {
 	text(c, &r.MachineID)
 }
 
-// Exec runs a program.
-type Exec struct {
-	Argv []string
-	Env  []string // of two values for one key, the later holds
-	User string
-	Dir  string
-	// Stdin says that KindData will follow; otherwise input is /dev/null.
-	Stdin bool
-	// Terminal runs the program on a PTY of the given Size.
-	Terminal bool
-	Size     WindowSize
-	// KeepRunning lets the program outlive its stream.
-	KeepRunning bool
-}
-
-func (e *Exec) fields(c *codec) {
-	list(c, &e.Argv, text)
-	list(c, &e.Env, text)
-	text(c, &e.User)
-	text(c, &e.Dir)
-	flag(c, &e.Stdin)
-	flag(c, &e.Terminal)
-	nested(c, &e.Size)
-	flag(c, &e.KeepRunning)
-}
-
-// WindowSize is a terminal's size in characters.
-type WindowSize struct{ Rows, Cols int }
-
-func (w *WindowSize) fields(c *codec) {
-	number(c, &w.Rows)
-	number(c, &w.Cols)
-}
-
-// Exit is how a program ended.
-type Exit struct {
-	// Code is its status, or 128 plus the signal that ended it.
-	Code int
-	// OutOfMemory and DiskFull are likely causes of a failure.
-	OutOfMemory, DiskFull bool
-}
-
-func (e *Exit) fields(c *codec) {
-	number(c, &e.Code)
-	flag(c, &e.OutOfMemory)
-	flag(c, &e.DiskFull)
-}
-
 // Flush may first ask the recipe's start command to end, and wait for it.
 type Flush struct {
 	Signal int // or 0
@@ -162,7 +140,7 @@ func (f *Flush) fields(c *codec) {
 	number(c, &f.Grace)
 }
 
-// Dial connects to a TCP port on the guest's loopback.
+// Dial connects to a TCP port on any of the guest's addresses.
 type Dial struct{ Port int }
 
 func (d *Dial) fields(c *codec) { number(c, &d.Port) }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -125,11 +126,12 @@ func FuzzSession(f *testing.F) {
 func TestEncodingIsFixed(t *testing.T) {
 	exec := Exec{Argv: []string{"a", "\xff"}, User: "u", Terminal: true, Size: WindowSize{24, 80}}
 	const want = "\x04" + "\x04\x02a\x02\xff" + "\x00" + "\x02u" + "\x00" + "\x00\x02" + "\x06\x30\xa0\x01" + "\x00"
-	if got := string(Request(OpExec, &exec)); got != want {
-		t.Errorf("got %q, want %q", got, want)
+	got := string(Request(OpExec, &exec))
+	if later, ok := strings.CutPrefix(got, want); !ok || strings.Trim(later, "\x00") != "" {
+		t.Errorf("got %q, want %q and then only empty fields", got, want)
 	}
 	var newer, older Exec
-	if err := Decode([]byte(want[1:]+"\x02a later field"), &newer); err != nil || !cmp.Equal(newer, exec) {
+	if err := Decode([]byte(got[1:]+"\x02a later field"), &newer); err != nil || !cmp.Equal(newer, exec) {
 		t.Errorf("with a later field: %+v, %v", newer, err)
 	}
 	if err := Decode([]byte(want[1:6]), &older); err != nil || !cmp.Equal(older, Exec{Argv: exec.Argv}) {
@@ -145,6 +147,8 @@ func FuzzRecords(f *testing.F) {
 			{&Entry{}, &Entry{}}, {&Info{}, &Info{}}, {&Exit{}, &Exit{}}, {&Account{}, &Account{}},
 			{&Failure{}, &Failure{}}, {&Exec{}, &Exec{}}, {&Prepare{}, &Prepare{}}, {&Renew{}, &Renew{}},
 			{&Setup{}, &Setup{}}, {&Export{}, &Export{}}, {&Import{}, &Import{}}, {&Dial{}, &Dial{}}, {&Lookup{}, &Lookup{}},
+			{&Process{}, &Process{}}, {&Attach{}, &Attach{}}, {&Control{}, &Control{}}, {&Usage{}, &Usage{}},
+			{&PathRequest{}, &PathRequest{}}, {&Event{}, &Event{}},
 		} {
 			if Decode(data, pair[0]) != nil {
 				continue

@@ -83,13 +83,20 @@ type TTL struct {
 
 // Command is the first value of an exec's request. Inputs may follow it.
 type Command struct {
-	Argv      []string    `json:"argv"`
-	Env       []string    `json:"env,omitempty"`
-	User      string      `json:"user,omitempty"`
-	Workdir   string      `json:"workdir,omitempty"`
-	Stdin     bool        `json:"stdin,omitempty"`
-	Terminal  *WindowSize `json:"terminal,omitempty"`
-	MaxOutput int64       `json:"maxOutput,omitempty"`
+	Argv            []string    `json:"argv"`
+	Env             []string    `json:"env,omitempty"`
+	User            string      `json:"user,omitempty"`
+	Workdir         string      `json:"workdir,omitempty"`
+	Stdin           bool        `json:"stdin,omitempty"`
+	Terminal        *WindowSize `json:"terminal,omitempty"`
+	MaxOutput       int64       `json:"maxOutput,omitempty"`
+	Timeout         Duration    `json:"timeout,omitempty"`
+	Tag             string      `json:"tag,omitempty"`
+	ExistingWorkdir bool        `json:"existingWorkdir,omitempty"`
+	Detach          bool        `json:"detach,omitempty"`
+	OpenStdin       bool        `json:"openStdin,omitempty"`
+	// PID asks for a first event with the pid, which a detached command always has.
+	PID bool `json:"pid,omitempty"`
 }
 
 // WindowSize is a terminal's size in characters.
@@ -109,6 +116,7 @@ type Input struct {
 // Event is one line of an exec's response. The last has Exit or Error; one with
 // nothing in it only shows that the connection is alive.
 type Event struct {
+	PID    int           `json:"pid,omitempty"`
 	Stdout []byte        `json:"stdout,omitempty"`
 	Stderr []byte        `json:"stderr,omitempty"`
 	Exit   *sandbox.Exit `json:"exit,omitempty"`

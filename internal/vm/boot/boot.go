@@ -42,6 +42,10 @@ type Spec struct {
 	Memory, Disk, Shm int64
 	Rootfs            string
 	CPUTemplate       string
+	// Library says that Kernel.AppendLibrary was called on Rootfs.
+	Library bool
+	// Volumes are the image's.
+	Volumes []string
 	// Step makes a VM whose changes are exported as a layer, not snapshotted.
 	Step bool
 	// Project and State are optional files behind ProjectDevice and StateDevice.
@@ -57,6 +61,8 @@ type VM struct {
 	spec    vmm.Spec
 	bundle  snapshotfmt.Bundle
 	cpuInfo string
+	// Offline says why the guest has only loopback, or is nil.
+	Offline error
 }
 
 // Start returns a running guest, with the image mounted and its network up.
@@ -124,10 +130,18 @@ func (m *VM) setUp(ctx context.Context, spec Spec) error {
 	errSlow := fmt.Errorf("the guest did not boot within %v", bootTimeout)
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, errSlow)
 	defer cancel()
+	setup := wire.Setup{Rootfs: rootfsDevice, Scratch: scratchDevice, Shm: spec.Shm, Step: spec.Step, Volumes: spec.Volumes}
+	if spec.Library {
+		rootfs, err := os.Stat(spec.Rootfs)
+		if err != nil {
+			return err
+		}
+		setup.ModulesOffset, setup.ModulesSize = rootfs.Size()-spec.Kernel.LibrarySize, spec.Kernel.LibrarySize
+	}
 	err := m.Connect(ctx)
 	var info wire.Info
 	if err == nil {
-		info, err = m.Guest.Setup(ctx, wire.Setup{Rootfs: rootfsDevice, Scratch: scratchDevice, Shm: spec.Shm, Step: spec.Step})
+		info, err = m.Guest.Setup(ctx, setup)
 		err = m.Explain(err)
 	}
 	switch {
@@ -140,6 +154,12 @@ func (m *VM) setUp(ctx context.Context, spec Spec) error {
 	}
 	m.bundle.Config.Agent = snapshotfmt.Agent{Protocol: info.Protocol, Capabilities: info.Capabilities}
 	m.cpuInfo = info.CPUInfo
+	if info.LoopbackOnly {
+		m.Offline = fmt.Errorf("the guest has no network, since its kernel %s lacks the tun driver: give --kernel one with CONFIG_TUN", spec.Kernel.Release)
+		if len(spec.Network.Policy.Allow) > 0 {
+			return m.Offline
+		}
+	}
 	if err := m.Guest.Renew(ctx, "sbxkit-build"); err != nil {
 		return m.Explain(err)
 	}

@@ -23,13 +23,14 @@ import (
 
 // A cache entry is a directory with these in it.
 const (
-	imageFile  = "vmlinux"
-	recordFile = "kernel.json"
-	modulesDir = "modules"
+	imageFile   = "vmlinux"
+	recordFile  = "kernel.json"
+	modulesDir  = "modules"
+	libraryFile = "library.ext4"
 )
 
 // cacheVersion changes with the layout of an entry.
-const cacheVersion = 1
+const cacheVersion = 2
 
 // Kernel is an unpacked kernel. Its Path is itself a source that Load accepts,
 // modules included.
@@ -39,6 +40,8 @@ type Kernel struct {
 	Digest  string `json:"digest"` // of the image and its modules
 	// Modules are the file names of the unpacked modules, in load order.
 	Modules []string `json:"modules"`
+	// LibrarySize is that of the filesystem of modules that load on demand, or 0.
+	LibrarySize int64 `json:"librarySize,omitempty"`
 }
 
 // loader carries the settings of one Load.
@@ -157,7 +160,7 @@ func (l *loader) unpack(p packed, dir string) error {
 	if k.Release == "" {
 		return fmt.Errorf("%s is a program, but not a Linux kernel", filepath.Base(p.image))
 	}
-	var modules []module
+	modules := new(moduleTree)
 	if tree := findModules(p, k.Release); tree == "" {
 		l.log.Info(fmt.Sprintf("kernel %s came with no modules, so it must have %s built in", k.Release, strings.Join(essentialModules(), ", ")))
 	} else if modules, err = readModules(tree, l.modules); err != nil {
@@ -166,10 +169,18 @@ func (l *loader) unpack(p packed, dir string) error {
 	sum := digest.SHA256.Digester()
 	files := map[string][]byte{imageFile: image}
 	sum.Hash().Write(image)
-	for i, m := range modules {
+	for i, m := range modules.boot {
 		name := fmt.Sprintf("%02d-%s.ko", i, m.name)
 		k.Modules = append(k.Modules, name)
 		files[filepath.Join(modulesDir, name)] = m.code
+		sum.Hash().Write(m.code)
+	}
+	if len(modules.later) > 0 {
+		if k.LibrarySize, err = writeLibrary(filepath.Join(dir, libraryFile), modules); err != nil {
+			return fmt.Errorf("writing its modules: %w", err)
+		}
+	}
+	for _, m := range modules.later {
 		sum.Hash().Write(m.code)
 	}
 	k.Digest = sum.Digest().String()

@@ -167,7 +167,7 @@ esac`,
 	stale := `{"lists": "older", "packages": ["linux-image-1", "linux-modules-1"]}`
 	must(t, os.WriteFile(filepath.Join(cache, "distribution.json"), []byte(stale), 0o644))
 	var log string
-	_, err = Load(t.Context(), "", cache, func(format string, args ...any) { log = fmt.Sprintf(format, args...) })
+	_, err = Load(t.Context(), "", cache, logging.New(func(format string, args ...any) { log = fmt.Sprintf(format, args...) }))
 	if err != nil || !strings.Contains(log, "keeping the cached kernel") {
 		t.Errorf("with apt broken: %q, %v", log, err)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -23,8 +24,15 @@ func guestModules() []string {
 }
 
 type module struct {
-	name string
-	code []byte
+	name           string
+	code           []byte
+	needs, aliases []string
+}
+
+// moduleTree is what a guest gets of a kernel's modules, each list in load order.
+type moduleTree struct {
+	boot, later []module
+	builtin     []byte // the file modules.builtin
 }
 
 // moduleParents lists the directories that may hold one directory per release.
@@ -66,7 +74,7 @@ type moduleSet struct {
 	list   []module
 }
 
-func readModules(dir string, wanted []string) ([]module, error) {
+func readModules(dir string, wanted []string) (*moduleTree, error) {
 	set := moduleSet{unread: map[string]string{}}
 	err := filepath.WalkDir(dir+"/", func(path string, _ fs.DirEntry, err error) error {
 		if name := moduleName(path); name != "" {
@@ -77,7 +85,12 @@ func readModules(dir string, wanted []string) ([]module, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := set.checkEssentials(dir); err != nil {
+	tree := new(moduleTree)
+	// Without this file, only a boot will tell.
+	if tree.builtin, err = os.ReadFile(filepath.Join(dir, "modules.builtin")); err == nil {
+		err = set.checkEssentials(tree.builtin)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	for _, name := range wanted {
@@ -85,16 +98,19 @@ func readModules(dir string, wanted []string) ([]module, error) {
 			return nil, err
 		}
 	}
-	return set.list, nil
+	tree.boot, set.list = set.list, nil
+	for _, name := range slices.Sorted(maps.Keys(set.unread)) {
+		if onDemand(strings.TrimPrefix(set.unread[name], dir)) {
+			if err := set.add(name); err != nil {
+				return nil, err
+			}
+		}
+	}
+	tree.later = set.list
+	return tree, nil
 }
 
-func (s *moduleSet) checkEssentials(dir string) error {
-	builtin, err := os.ReadFile(filepath.Join(dir, "modules.builtin"))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil // only a boot will tell
-	} else if err != nil {
-		return err
-	}
+func (s *moduleSet) checkEssentials(builtin []byte) error {
 	for _, name := range essentialModules() {
 		if s.unread[name] == "" && !bytes.Contains(builtin, []byte("/"+name+".ko")) {
 			return fmt.Errorf("it has no %s driver, built in or as a module, and a guest cannot boot without one", name)
@@ -109,39 +125,42 @@ func (s *moduleSet) add(name string) error {
 		return nil // built in, or added already
 	}
 	delete(s.unread, name)
-	code, needs, err := readModule(path)
+	m, err := readModule(path)
 	if err != nil {
 		return fmt.Errorf("module %s: %w", name, err)
 	}
-	for _, need := range needs {
+	for _, need := range m.needs {
 		if err := s.add(need); err != nil {
 			return err
 		}
 	}
-	s.list = append(s.list, module{name, code})
+	s.list = append(s.list, m)
 	return nil
 }
 
-func readModule(path string) (code []byte, needs []string, err error) {
-	if code, err = readFile(path); err == nil {
-		code, err = inflate(code)
+func readModule(path string) (m module, err error) {
+	m.name = moduleName(path)
+	if m.code, err = readFile(path); err == nil {
+		m.code, err = inflate(m.code)
 	}
 	if err != nil {
-		return nil, nil, err
+		return m, err
 	}
-	file, err := elf.NewFile(bytes.NewReader(code))
+	file, err := elf.NewFile(bytes.NewReader(m.code))
 	if err != nil {
-		return nil, nil, err
+		return m, err
 	}
 	section := file.Section(".modinfo")
 	if section == nil {
-		return nil, nil, errors.New("it has no .modinfo section")
+		return m, errors.New("it has no .modinfo section")
 	}
 	info, err := section.Data()
 	for field := range strings.SplitSeq(string(info), "\x00") {
 		if list, ok := strings.CutPrefix(field, "depends="); ok {
-			needs = strings.Split(strings.ReplaceAll(list, "-", "_"), ",")
+			m.needs = strings.Split(strings.ReplaceAll(list, "-", "_"), ",")
+		} else if alias, ok := strings.CutPrefix(field, "alias="); ok {
+			m.aliases = append(m.aliases, alias)
 		}
 	}
-	return code, needs, err
+	return m, err
 }

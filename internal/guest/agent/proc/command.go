@@ -1,4 +1,4 @@
-package agent
+package proc
 
 import (
 	"errors"
@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/account"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -25,9 +26,9 @@ type command struct {
 
 func resolveCommand(e *wire.Exec) (cmd command, err error) {
 	if len(e.Argv) == 0 || e.Argv[0] == "" {
-		return cmd, invalid("no command was given")
+		return cmd, wire.Invalidf("no command was given")
 	}
-	if cmd.account, err = findAccount(e.User); err != nil {
+	if cmd.account, err = account.Find(e.User); err != nil {
 		return cmd, err
 	}
 	hostname, _ := os.Hostname() // empty at worst
@@ -37,16 +38,31 @@ func resolveCommand(e *wire.Exec) (cmd command, err error) {
 	}
 	cmd.env = lastValues(append(defaults, e.Env...))
 
-	// As in Docker, a working directory that is missing is made.
 	cmd.dir = filepath.Join("/", e.Dir)
-	if _, err := os.Stat(cmd.dir); errors.Is(err, fs.ErrNotExist) {
-		err = errors.Join(os.MkdirAll(cmd.dir, 0o755), own(cmd.dir, cmd.account.UID, cmd.account.GID, 0))
-		if err != nil {
-			return cmd, fmt.Errorf("making the working directory: %s", err.Error())
-		}
+	if err := cmd.ensureDir(!e.ExistingDir); err != nil {
+		return cmd, err
 	}
 	cmd.path, err = findProgram(e.Argv[0], strings.TrimPrefix(cmd.env[0], "PATH="), cmd.dir)
 	return cmd, err
+}
+
+// ensureDir makes a missing working directory, as Docker does, if it may. Its
+// errors carry no errno, which would pass for a missing program.
+func (cmd command) ensureDir(create bool) error {
+	info, err := os.Stat(cmd.dir)
+	if errors.Is(err, fs.ErrNotExist) && create {
+		if err := errors.Join(os.MkdirAll(cmd.dir, 0o755), os.Chown(cmd.dir, int(cmd.account.UID), int(cmd.account.GID))); err != nil {
+			return fmt.Errorf("making the working directory: %s", err.Error())
+		}
+		return nil
+	}
+	if err != nil {
+		return wire.Invalidf("the working directory %s: %s", cmd.dir, errors.Unwrap(err).Error())
+	}
+	if !info.IsDir() {
+		return wire.Invalidf("the working directory %s is not a directory", cmd.dir)
+	}
+	return nil
 }
 
 // lastValues keeps each key where it first stands, with its last value.
@@ -94,6 +110,8 @@ func (cmd command) explain(err error) error {
 	switch {
 	case errors.Is(err, unix.ENOENT):
 		return fmt.Errorf("running %s: its interpreter or loader is missing (a script with CRLF line ends, or a program for another C library): %w", cmd.path, err)
+	case errors.Is(err, unix.EINVAL):
+		return wire.Invalidf("running %s: an argument or a variable has a NUL byte in it: %w", cmd.path, err)
 	case errors.Is(err, unix.ENOEXEC):
 		return fmt.Errorf("running %s: it has no #! line, or is for another architecture: %w", cmd.path, err)
 	}

@@ -1,11 +1,10 @@
-package agent
+package proc
 
 import (
 	"errors"
 	"os"
 	"os/signal"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +17,8 @@ type children struct {
 	waiting map[int]chan unix.WaitStatus
 }
 
-func reapChildren() *children {
+// reapChildren calls before while those that have ended are still there to be seen.
+func reapChildren(before func()) *children {
 	c := &children{waiting: map[int]chan unix.WaitStatus{}}
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGCHLD)
@@ -26,6 +26,7 @@ func reapChildren() *children {
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGABRT, unix.SIGPIPE)
 	go func() {
 		for range ended {
+			before()
 			c.reap()
 		}
 	}()
@@ -52,10 +53,11 @@ func (c *children) reap() bool {
 	}
 }
 
-func (c *children) start(path string, argv []string, attr *syscall.ProcAttr) (int, <-chan unix.WaitStatus, error) {
+// start reaps nothing while fork runs.
+func (c *children) start(fork func() (int, error)) (int, <-chan unix.WaitStatus, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	pid, err := syscall.ForkExec(path, argv, attr)
+	pid, err := fork()
 	if err != nil {
 		return 0, nil, err
 	}
@@ -63,14 +65,19 @@ func (c *children) start(path string, argv []string, attr *syscall.ProcAttr) (in
 	return pid, c.waiting[pid], nil
 }
 
-// signalGroup signals a started child's process group, unless the child has
+// signal signals a started child or its process group, unless the child has
 // ended: its id may be another's by then.
-func (c *children) signalGroup(pid int, sig unix.Signal) {
+func (c *children) signal(pid int, sig unix.Signal, group bool) (running bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.waiting[pid] != nil {
-		_ = unix.Kill(-pid, sig) // the group may be ending by itself
+	if c.waiting[pid] == nil {
+		return false
 	}
+	if group {
+		pid = -pid
+	}
+	_ = unix.Kill(pid, sig) // it may be ending by itself
+	return true
 }
 
 // killAll ends every other process, and waits a while for them to let go of their files.

@@ -1,6 +1,8 @@
-package agent
+// Package account reads the guest's users and groups.
+package account
 
 import (
+	"cmp"
 	"os"
 	"slices"
 	"strconv"
@@ -9,21 +11,39 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
-func (a *agent) lookup(c *call) (wire.Record, error) {
-	var l wire.Lookup
-	if err := wire.Decode(c.args, &l); err != nil {
-		return nil, err
-	}
-	account, err := findAccount(l.User)
-	return &account, err
+// Find resolves USER[:GROUP].
+func Find(user string) (wire.Account, error) {
+	passwd, groups := read()
+	return resolveAccount(user, passwd, groups)
 }
 
-func findAccount(user string) (wire.Account, error) {
-	// An image may have neither file; numeric users work without them.
-	passwd, _ := os.ReadFile("/etc/passwd")
+// An image may have neither file; numeric users work without them.
+func read() (passwd, groups string) {
+	users, _ := os.ReadFile("/etc/passwd")
 	group, _ := os.ReadFile("/etc/group")
-	return resolveAccount(user, string(passwd), string(group))
+	return string(users), string(group)
 }
+
+// Names maps ids to the names of users, or of groups.
+type Names map[uint32]string
+
+// ReadNames returns the names that the guest has now.
+func ReadNames() (users, groups Names) {
+	passwd, group := read()
+	return namesIn(passwd), namesIn(group)
+}
+
+func namesIn(file string) Names {
+	names := Names{}
+	for _, row := range slices.Backward(rows(file, 3)) {
+		id, _ := parseID(row[2])
+		names[id] = row[0]
+	}
+	return names
+}
+
+// Of returns id's name, or else its number.
+func (n Names) Of(id uint32) string { return cmp.Or(n[id], strconv.FormatUint(uint64(id), 10)) }
 
 // resolveAccount reads USER[:GROUP] as Docker does: either may be a name or a
 // number, and naming a group drops the user's other groups.
@@ -40,7 +60,7 @@ func resolveAccount(spec, passwd, groups string) (wire.Account, error) {
 	} else if id, ok := parseID(user); ok {
 		account.UID = id
 	} else {
-		return account, invalid("user %q is not in the image's /etc/passwd: add it there, or give a numeric id", user)
+		return account, wire.Invalidf("user %q is not in the image's /etc/passwd: add it there, or give a numeric id", user)
 	}
 
 	if group != "" {
@@ -49,7 +69,7 @@ func resolveAccount(spec, passwd, groups string) (wire.Account, error) {
 			id, ok = parseID(row[2])
 		}
 		if !ok {
-			return account, invalid("group %q is not in the image's /etc/group: add it there, or give a numeric id", group)
+			return account, wire.Invalidf("group %q is not in the image's /etc/group: add it there, or give a numeric id", group)
 		}
 		account.GID, name = id, ""
 	}

@@ -1,4 +1,4 @@
-package agent
+package proc
 
 import (
 	"errors"
@@ -84,7 +84,7 @@ func (s *stdio) openTerminal(e *wire.Exec, owner wire.Account) error {
 	}
 	s.terminal = os.NewFile(uintptr(master), "terminal")
 	s.outputs[wire.KindData] = s.terminal
-	if e.Stdin {
+	if e.Stdin || e.Detach {
 		s.input = s.terminal
 	}
 	number, err := unix.IoctlGetUint32(master, unix.TIOCGPTN)
