@@ -13,6 +13,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/recipe"
@@ -22,6 +23,8 @@ import (
 
 const (
 	shell = "/bin/sh"
+	// defaultHealthTimeout is Docker's, for one try of a HEALTHCHECK.
+	defaultHealthTimeout = 30 * time.Second
 	// scriptDir holds the recipe's scripts in the guest, and so in every clone.
 	scriptDir = "/run/sbx/recipe"
 )
@@ -84,8 +87,10 @@ func resolve(c *recipe.Command, process snapshotfmt.Process) *snapshotfmt.Comman
 	if c == nil {
 		return nil
 	}
-	argv := c.Argv
+	argv, timeout := c.Argv, c.Timeout
 	switch {
+	case c.HealthCheck:
+		argv, timeout = process.HealthCheck.Argv, cmp.Or(timeout, process.HealthCheck.Timeout, defaultHealthTimeout)
 	case c.Image:
 		argv = slices.Concat(process.Entrypoint, process.Cmd)
 	case c.Shell != "":
@@ -99,7 +104,7 @@ func resolve(c *recipe.Command, process snapshotfmt.Process) *snapshotfmt.Comman
 	default:
 		argv = []string{shell, scriptPath(c.Script)}
 	}
-	return &snapshotfmt.Command{Argv: argv, User: c.User, Timeout: c.Timeout}
+	return &snapshotfmt.Command{Argv: argv, User: c.User, Timeout: timeout}
 }
 
 // vm is a running guest: the one that is built, or a clone of it.

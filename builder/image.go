@@ -85,8 +85,14 @@ func (j *job) writeImage(ctx context.Context, dest string, opts ImageOptions) (*
 		return nil, err
 	}
 	written := &WrittenImage{Name: dest, Size: layer.Size}
-	err = j.stage(ctx, "write", longStage, func(ctx context.Context, _ *Stage) (err error) {
-		written.Digest, err = image.Write(ctx, dest, &image.Image{Config: imageConfig(&config), Layers: []image.Layer{layer}})
+	err = j.stage(ctx, "write", longStage, func(ctx context.Context, _ *Stage) error {
+		img, err := image.New(imageConfig(&config), []image.Layer{layer})
+		if err == nil {
+			img, err = img.WithSettings(imageSettings(config.Process))
+		}
+		if err == nil {
+			written.Digest, err = image.Write(ctx, dest, img)
+		}
 		return err
 	})
 	if err != nil {
@@ -137,17 +143,9 @@ func gzipLayer(path string, fill func(io.Writer) error) (image.Layer, error) {
 }
 
 func imageConfig(c *snapshotfmt.Config) ocispec.Image {
-	p := c.Process
-	ports := map[string]struct{}{}
-	for _, port := range p.ExposedPorts {
-		ports[port] = struct{}{}
-	}
 	return ocispec.Image{
 		Created:  &c.Created,
 		Platform: ocispec.Platform{OS: "linux", Architecture: c.Platform.Arch},
-		Config: ocispec.ImageConfig{
-			User: p.User, WorkingDir: p.Workdir, Env: p.Env, Entrypoint: p.Entrypoint, Cmd: p.Cmd, ExposedPorts: ports, Labels: p.Labels,
-		},
-		History: []ocispec.History{{Created: &c.Created, CreatedBy: "sbxbuild image " + c.Name}},
+		History:  []ocispec.History{{Created: &c.Created, CreatedBy: "sbxbuild image " + c.Name}},
 	}
 }

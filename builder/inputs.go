@@ -31,6 +31,9 @@ func (b *build) gatherInputs(ctx context.Context, _ *Stage) (err error) {
 	if err := b.openSource(ctx); err != nil {
 		return err
 	}
+	if err := checkImageCommands(b.recipe, processOf(b.source.settings, b.recipe)); err != nil {
+		return err
+	}
 	if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), logging.New(b.log.Printf)); err != nil {
 		return err
 	}

@@ -29,6 +29,9 @@ type Options struct {
 	// Target and BuildArgs override the recipe's.
 	Target    string
 	BuildArgs map[string]string
+	// Contexts replace the Dockerfile's stages and images by name, each with a
+	// directory or with docker-image://IMAGE.
+	Contexts map[string]string
 	// Secrets are for RUN --mount=type=secret, by id. A template that holds the
 	// bytes of one is refused.
 	Secrets map[string][]byte
@@ -99,8 +102,8 @@ func (o *Options) complete() (err error) {
 		return invalidf("unknown VMM %q: use auto, firecracker or qemu", o.VMM)
 	case o.NoBase && isSet(o.Base):
 		return invalidf("--base and --no-base contradict each other")
-	case o.Recipe.Dockerfile == "" && (o.Target != "" || len(o.BuildArgs) > 0):
-		return invalidf("--target and --build-arg are for a Dockerfile, and %s has none", o.Recipe.Path)
+	case o.Recipe.Dockerfile == "" && (o.Target != "" || len(o.BuildArgs) > 0 || len(o.Contexts) > 0):
+		return invalidf("--build-context, --target and --build-arg are for a Dockerfile, and %s has none", o.Recipe.Path)
 	case !isSet(o.Tag) && isSet(o.Push):
 		o.Tag, err = registry.ParseRef(o.Push.Name() + ":" + o.Push.Tag)
 	case !isSet(o.Tag):

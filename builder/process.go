@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -52,4 +53,27 @@ func healthCheckOf(image dockerspec.DockerOCIImageConfig) *snapshotfmt.HealthChe
 	return &snapshotfmt.HealthCheck{
 		Argv: argv, Interval: h.Interval, Timeout: h.Timeout, StartPeriod: h.StartPeriod, StartInterval: h.StartInterval, Retries: h.Retries,
 	}
+}
+
+// imageSettings is the inverse of processOf.
+func imageSettings(p snapshotfmt.Process) dockerspec.DockerOCIImageConfig {
+	settings := dockerspec.DockerOCIImageConfig{ImageConfig: ocispec.ImageConfig{
+		User: p.User, WorkingDir: p.Workdir, Env: p.Env, Entrypoint: p.Entrypoint, Cmd: p.Cmd, Labels: p.Labels,
+		ExposedPorts: setOf(p.ExposedPorts), Volumes: setOf(p.Volumes), StopSignal: p.StopSignal,
+	}}
+	if h := p.HealthCheck; h != nil {
+		settings.Healthcheck = &dockerspec.HealthcheckConfig{
+			Test:     append([]string{"CMD"}, h.Argv...),
+			Interval: h.Interval, Timeout: h.Timeout, StartPeriod: h.StartPeriod, StartInterval: h.StartInterval, Retries: h.Retries,
+		}
+	}
+	return settings
+}
+
+func setOf(names []string) map[string]struct{} {
+	set := map[string]struct{}{}
+	for _, name := range names {
+		set[name] = struct{}{}
+	}
+	return set
 }

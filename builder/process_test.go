@@ -53,6 +53,9 @@ func TestImageSettingsReachTheTemplate(t *testing.T) {
 			t.Fatal(err)
 		}
 		got := processOf(settings, &recipe.Recipe{})
+		if diff := cmp.Diff(got, processOf(imageSettings(got), &recipe.Recipe{})); diff != "" {
+			t.Errorf("%s, in an exported image:\n%s", instructions, diff)
+		}
 		got.Env = nil
 		if diff := cmp.Diff(want, got); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", instructions, diff)

@@ -54,22 +54,13 @@ func (s *source) close() {
 	}
 }
 
-// Lint finds the mistakes in a recipe's Dockerfile that need no VM, image or
-// network to find. Of opts, it uses Recipe, From, Target and BuildArgs.
-func Lint(opts Options) error {
-	if err := opts.complete(); err != nil || opts.Recipe.Dockerfile == "" {
-		return err
-	}
-	return classifySource(dockerfile.Lint(dockerfileOptions(opts.Recipe, opts)))
-}
-
 func dockerfileOptions(r *recipe.Recipe, opts Options) dockerfile.Options {
 	args := map[string]string{}
 	maps.Copy(args, r.Args)
 	maps.Copy(args, opts.BuildArgs)
 	return dockerfile.Options{
 		File: r.Dockerfile, Context: r.Context, Target: cmp.Or(opts.Target, r.Target), From: opts.From, BuildArgs: args,
-		Secrets: opts.Secrets, NoCache: opts.NoCache, Network: opts.network(), StepTimeout: opts.StepTimeout,
+		Contexts: opts.Contexts, Secrets: opts.Secrets, NoCache: opts.NoCache, Network: opts.network(), StepTimeout: opts.StepTimeout,
 	}
 }
 

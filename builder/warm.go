@@ -110,11 +110,7 @@ func (b *build) gateGuestCPU(ctx context.Context, v vm) error {
 }
 
 func (b *build) checkRunnable(ctx context.Context, v vm, c *recipe.Command) error {
-	argv := resolve(c, v.config.Process).Argv
-	if len(argv) == 0 {
-		return invalidf("%s:%d: the image has neither ENTRYPOINT nor CMD, so name a command", b.recipe.Path, c.Line)
-	}
-	if argv[0] != shell {
+	if resolve(c, v.config.Process).Argv[0] != shell {
 		return nil
 	}
 	if _, err := v.ReadFile(ctx, shell, 0); errors.Is(err, fs.ErrNotExist) {

@@ -17,8 +17,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 )
 
-// Command is something to run in the guest. Exactly one of Argv, Shell, Script
-// and Image is set.
+// Command is something to run in the guest. Exactly one of Argv, Shell, Script,
+// Image and HealthCheck is set.
 type Command struct {
 	Argv []string `json:"argv,omitempty"`
 	// Shell is a line for /bin/sh -c.
@@ -26,6 +26,8 @@ type Command struct {
 	Script *Script `json:"script,omitempty"`
 	// Image stands for the image's ENTRYPOINT and CMD.
 	Image bool `json:"image,omitempty"`
+	// HealthCheck stands for the image's HEALTHCHECK.
+	HealthCheck bool `json:"healthCheck,omitempty"`
 
 	// User is empty for the template's own.
 	User string `json:"user,omitempty"`
@@ -50,6 +52,8 @@ func (c *Command) String() string {
 	switch {
 	case c.Image:
 		return "the image's ENTRYPOINT and CMD"
+	case c.HealthCheck:
+		return "the image's HEALTHCHECK"
 	case c.Script != nil:
 		return strings.TrimSpace(c.Script.Name + " " + c.Script.Rest)
 	}

@@ -32,7 +32,7 @@ func (p *parser) ready(n yamlfile.Node) error {
 	probes := yamlfile.Fields{
 		"http":    yamlfile.Value(&r.HTTP, parseURL),
 		"tcp":     yamlfile.Value(&r.TCP, parsePort),
-		"command": p.command(&r.Command, 0),
+		"command": p.command(&r.Command, 0).Then(r.noteHealthCheck),
 		"timeout": timeout(&r.Timeout),
 	}
 	text, _ := n.Text()
@@ -50,6 +50,14 @@ func (p *parser) ready(n yamlfile.Node) error {
 	}
 	if r.HTTP == "" && r.TCP == 0 && r.Command == nil {
 		return errors.New(`there is nothing to wait for: add "http", "tcp" or "command"`)
+	}
+	return nil
+}
+
+// noteHealthCheck lets "image" stand for its HEALTHCHECK here, as it does for its CMD under start.
+func (r *Ready) noteHealthCheck() error {
+	if c := r.Command; strings.EqualFold(c.Shell, "image") {
+		c.Shell, c.HealthCheck = "", true
 	}
 	return nil
 }

@@ -105,7 +105,13 @@ func (v inspected) print(w io.Writer) {
 	row("User", "%s", c.Process.User)
 	row("Workdir", "%s", c.Process.Workdir)
 	row("Ports", "%s", strings.Join(c.Process.ExposedPorts, " "))
+	row("Volumes", "%s", strings.Join(c.Process.Volumes, " "))
+	row("Stop signal", "%s", c.Process.StopSignal)
+	if check := c.Process.HealthCheck; check != nil {
+		row("Health check", "%.200s", strings.Join(check.Argv, " "))
+	}
 	row("Suggested egress", "%s", strings.Join(c.SuggestedAllow, " "))
+	command("Start", c.Start)
 	command("On restore", c.OnRestore)
 	command("Check", c.Check)
 

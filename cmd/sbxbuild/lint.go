@@ -27,7 +27,7 @@ recipe as it was understood, with its defaults.`,
 				_, err := io.WriteString(cmd.OutOrStdout(), recipe.Schema())
 				return err
 			}
-			var opts builder.Options
+			opts := builder.Options{Log: cmd.ErrOrStderr()}
 			if err := flags.apply(args, &opts); err != nil {
 				return err
 			}

@@ -14,8 +14,8 @@ import (
 
 // recipeFlags are what build and lint share.
 type recipeFlags struct {
-	from, target string
-	buildArgs    []string
+	from, target        string
+	buildArgs, contexts []string
 }
 
 func (r *recipeFlags) add(cmd *cobra.Command) {
@@ -23,6 +23,7 @@ func (r *recipeFlags) add(cmd *cobra.Command) {
 	f.StringVar(&r.from, "from", "", "use `IMAGE` in place of the recipe's, or of its Dockerfile's base")
 	f.StringVar(&r.target, "target", "", "build the Dockerfile up to `STAGE`")
 	f.StringArrayVar(&r.buildArgs, "build-arg", nil, "set a Dockerfile's ARG as `NAME=VALUE`, or NAME to take it from the environment (repeatable)")
+	f.StringArrayVar(&r.contexts, "build-context", nil, "let a stage's or an image's name stand for `NAME=DIR` or NAME=docker-image://IMAGE (repeatable)")
 }
 
 // apply reads the recipe that args names, or else the one in the working directory.
@@ -39,6 +40,14 @@ func (r *recipeFlags) apply(args []string, opts *builder.Options) (err error) {
 		if set {
 			opts.BuildArgs[name] = value
 		}
+	}
+	opts.Contexts = map[string]string{}
+	for _, context := range r.contexts {
+		name, value, _ := strings.Cut(context, "=")
+		if name == "" || value == "" {
+			return cli.Usagef("--build-context %q is incomplete: write NAME=DIR or NAME=docker-image://IMAGE", context)
+		}
+		opts.Contexts[name] = value
 	}
 	opts.Recipe, err = recipe.Load(cmp.Or(append(args, ".")...))
 	return err

@@ -20,14 +20,39 @@ type buildContext struct {
 	io.Closer
 }
 
-func openContext(opts Options) (*buildContext, error) {
-	path := cmp.Or(opts.Context, filepath.Dir(opts.File))
+// contexts holds the main context under "", and named ones by their directories.
+type contexts map[string]*buildContext
+
+func openContexts(opts Options) (contexts, error) {
+	// As in Docker, an ignore file of the Dockerfile's own comes first.
+	main, err := openContext(cmp.Or(opts.Context, filepath.Dir(opts.File)), opts.File+".dockerignore")
+	return contexts{"": main}, err
+}
+
+func (c contexts) selectFor(o *origin) error {
+	if c[o.context] == nil {
+		named, err := openContext(o.context)
+		if err != nil {
+			return err
+		}
+		c[o.context] = named
+	}
+	return o.selectFrom(c[o.context])
+}
+
+func (c contexts) Close() (err error) {
+	for _, context := range c {
+		err = errors.Join(err, context.Close())
+	}
+	return err
+}
+
+func openContext(path string, ignoreFiles ...string) (*buildContext, error) {
 	dir, err := files.OpenDir(path)
 	if err != nil {
 		return nil, invalidf("opening the build context: %w", err)
 	}
-	// As in Docker, an ignore file of the Dockerfile's own comes first.
-	for _, file := range []string{opts.File + ".dockerignore", filepath.Join(path, ".dockerignore")} {
+	for _, file := range append(ignoreFiles, filepath.Join(path, ".dockerignore")) {
 		tree, err := applyIgnoreFile(dir, file)
 		if err == nil {
 			return &buildContext{tree, dir}, nil

@@ -26,18 +26,18 @@ type copyAction struct {
 func (p *planner) planCopy(s *stage, c *instructions.CopyCommand) error {
 	template := origin{selector: files.Selector{Exclude: c.ExcludePatterns, Parents: c.Parents}}
 	if c.From != "" {
-		name, err := p.expander(s.variables)(c.From)
-		if err != nil || name == "" {
-			return invalidf("--from=%s names no stage or image", c.From)
+		name, err := p.expander(s)(c.From)
+		if err != nil || name == "" || strings.Contains(name, unknown) {
+			return invalidf("--from=%s names no stage or image: write the name out, or set it with ARG in this stage", c.From)
 		}
 		template.kind = fromStage
-		if template.stage, err = p.source(s, name); err != nil {
+		if template.stage, err = p.source(s, name, p.at(c.Location())); err != nil {
 			return err
 		}
 	}
 	var origins []*origin
 	for _, source := range c.SourcePaths {
-		if isURL(source) {
+		if isURL(source) || isGit(source) {
 			return invalidf("COPY cannot fetch a URL: use ADD")
 		}
 		o := template
@@ -87,17 +87,17 @@ func isGit(source string) bool {
 }
 
 func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.SourcesAndDest, a copyAction, origins []*origin) error {
+	at := p.at(c.Location())
 	if a.chmod != "" {
-		if _, err := files.ParseChmod(a.chmod); err != nil {
+		if _, err := files.ParseChmod(a.chmod); p.unlessUnknown(at, err) != nil {
 			return invalid(err)
 		}
 	}
 	if _, err := files.LookupOwner(files.Memory{}, a.chown); err != nil && a.link {
 		return invalidf("--link cannot look up --chown=%s in the image: use numbers", a.chown)
 	}
-	if args.DestPath == "" {
-		return invalidf("the destination is empty")
-	}
+	// As in Docker, since the mode would otherwise go to directories that exist.
+	a.link = a.link && a.chmod == ""
 	a.dest = s.absolute(args.DestPath)
 	if strings.HasSuffix(args.DestPath, "/") || path.Base(args.DestPath) == "." {
 		a.dest += "/"
@@ -109,15 +109,21 @@ func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.So
 	var sources []string
 	for _, o := range origins {
 		if o.selector.Pattern == "" {
-			return invalidf("a source is empty: is a variable not set?")
+			p.warn(at, "a source is empty, so it stands for all files: is a variable not set?")
+		}
+		if o.kind == fromContext || o.kind == fromStage {
+			if err := o.selector.Check(); err != nil {
+				return invalid(err)
+			}
 		}
 		sources = append(sources, o.describe())
 	}
 	read := inputs{}
 	read.add("the list of sources", sources...)
 	read.add("the destination", a.dest)
-	read.add("a flag", a.chown, a.chmod, fmt.Sprint(a.link))
-	p.addStep(s, c, a, read, origins)
+	read.add("a flag", a.chown, fmt.Sprint(a.link))
+	read.add("the mode", a.chmod)
+	p.addCommand(s, c, a, read, origins)
 	return nil
 }
 
@@ -133,9 +139,10 @@ func (a copyAction) write(ctx context.Context, b *Build, s *step, layer io.Write
 		}
 		sources = append(sources, o.sources...)
 	}
-	return b.edit(ctx, below, a.chown, layer, func(w *files.Writer) (err error) {
+	return b.edit(ctx, below, a.chown, layer, func(w *files.Writer) error {
+		w.Warn = func(text string) { b.logf("warning: %s: %s", s.at, text) }
 		if a.chmod != "" {
-			if w.Chmod, err = files.ParseChmod(a.chmod); err != nil {
+			if err := w.SetChmod(a.chmod); err != nil {
 				return err
 			}
 		}
@@ -148,7 +155,7 @@ type workdirAction struct{ dir, user string }
 
 func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 	if c.Path == "" {
-		return invalidf("the directory is empty: is a variable not set?")
+		p.warn(p.at(c.Location()), "the directory is empty, so it stays as it is: is a variable not set?")
 	}
 	if s.config.WorkingDir = s.absolute(c.Path); len(s.config.WorkingDir) > rootfs.MaxPath {
 		return invalidf("the directory's path is over the limit of %d bytes", rootfs.MaxPath)
@@ -157,7 +164,7 @@ func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 		read := inputs{}
 		read.add("the directory", s.config.WorkingDir)
 		read.add("the user", s.config.User)
-		p.addStep(s, c, workdirAction{s.config.WorkingDir, s.config.User}, read, nil)
+		p.addCommand(s, c, workdirAction{s.config.WorkingDir, s.config.User}, read, nil)
 	}
 	return nil
 }

@@ -66,15 +66,26 @@ func TestCopy(t *testing.T) {
 		"COPY links/dir/util.c /x":              {"x": file + "U"},
 		"COPY links /tmp":                       {"tmp/inner": "-> ../a.txt", "tmp/absolute": "-> /b.txt", "tmp/dir": "-> ../src/lib"},
 
-		"COPY --chown=app a.txt /tmp/x/":      {"tmp/x": "755 1000:1001 /", "tmp/x/a.txt": "644 1000:1001 A"},
-		"COPY --chown=app:staff a.txt /x":     {"x": "644 1000:50 A"},
-		"COPY --chown=70001 a.txt /x":         {"x": "644 70001:70001 A"},
-		"COPY --chmod=4750 a.txt /x/y":        {"x": dir, "x/y": "4750 0:0 A"},
-		"COPY --chmod=u+x,go=X root/bin /x":   {"x": "711 0:0 /", "x/tool": "700 0:0 T"},
-		"USER app\nCOPY a.txt /x":             {"x": file + "A"},
-		"USER app\nWORKDIR /tmp/w\nWORKDIR v": {"tmp/w": "755 1000:1001 /", "tmp/w/v": "755 1000:1001 /"},
-		"USER app\nWORKDIR /tmp":              {},
-		"WORKDIR /bin\nCOPY a.txt .":          {"usr/bin/a.txt": file + "A"},
+		"COPY --chown=app a.txt /tmp/x/":               {"tmp/x": "755 1000:1001 /", "tmp/x/a.txt": "644 1000:1001 A"},
+		"COPY --chown=app:staff a.txt /x":              {"x": "644 1000:50 A"},
+		"COPY --chown=70001 a.txt /x":                  {"x": "644 70001:70001 A"},
+		"COPY --chmod=4750 a.txt /x/y":                 {"x": "4750 0:0 /", "x/y": "4750 0:0 A"},
+		"COPY --chmod=770 a.txt /tmp/new/deep/a":       {"tmp/new": "770 0:0 /", "tmp/new/deep": "770 0:0 /", "tmp/new/deep/a": "770 0:0 A"},
+		"COPY --chmod=700 root/bin /tmp/x/y":           {"tmp/x": "700 0:0 /", "tmp/x/y": "700 0:0 /", "tmp/x/y/tool": "700 0:0 T"},
+		"COPY --chmod=go-r a.txt /x/":                  {"x": dir, "x/a.txt": "600 0:0 A"},
+		"COPY --link --chmod=600 a.txt /tmp/":          {"tmp/a.txt": "600 0:0 A"},
+		"WORKDIR /tmp\nARG TO=\"\"\nCOPY a.txt $TO":    {"tmp/a.txt": file + "A"},
+		"WORKDIR /x\nCOPY --link a.txt $TO":            {"x": dir, "x/a.txt": file + "A"},
+		"WORKDIR /tmp\nWORKDIR $NONE\nADD a.txt .":     {"tmp/a.txt": file + "A"},
+		"COPY --exclude=* --exclude=!a.txt $NONE /tmp": {"tmp/a.txt": file + "A"},
+		"COPY ../../a.txt /x":                          {"x": file + "A"},
+		"COPY a.txt b.txt /x":                          {"x": file + "B"},
+		"ADD --keep-git-dir a.txt /x":                  {"x": file + "A"},
+		"COPY --chmod=u+x,go=X root/bin /x":            {"x": "711 0:0 /", "x/tool": "700 0:0 T"},
+		"USER app\nCOPY a.txt /x":                      {"x": file + "A"},
+		"USER app\nWORKDIR /tmp/w\nWORKDIR v":          {"tmp/w": "755 1000:1001 /", "tmp/w/v": "755 1000:1001 /"},
+		"USER app\nWORKDIR /tmp":                       {},
+		"WORKDIR /bin\nCOPY a.txt .":                   {"usr/bin/a.txt": file + "A"},
 
 		"ARG N=a\nENV D=/tmp\nCOPY ${N}.txt ${D:-/no}/${U:-z}":     {"tmp/z": file + "A"},
 		"ENV V=1\nCOPY <<EOF /x\n\"$V\" \\$V\nEOF":                 {"x": file + "\"1\" $V\n"},
@@ -93,8 +104,6 @@ func TestCopyErrors(t *testing.T) {
 	for instruction, want := range map[string]string{
 		"COPY missing /x":                  "missing not found",
 		"COPY --parents src/missing /x/":   "src/missing not found",
-		"COPY $UNSET /x":                   "a source is empty",
-		"COPY a.txt b.txt /x":              "write /x/",
 		"COPY src /etc/passwd":             "is not a directory",
 		"COPY a.txt /etc/passwd/x":         "is not a directory",
 		"COPY clash/ /":                    "a file cannot replace it",
@@ -207,6 +216,13 @@ func TestAddUnpacksArchivesByContent(t *testing.T) {
 		p.write("archive", content)
 		p.equal(name, p.build().files, tree{"usr/bin/t": "644 5:6 T", "tmp/same": "644 5:6 T", "up": file + "U"})
 	}
+	p.write("Dockerfile", "FROM base\nADD --chmod=700 archive /")
+	p.write("archive", string(testimage.Tar(t, testimage.File("tmp", "F"), testimage.Dir("etc/group"), testimage.File("new/n", "N"))))
+	p.equal("clashes, and modes", p.build().files, tree{"tmp": file + "F", "etc/group": dir, "new": dir, "new/n": file + "N"})
+	p.write("Dockerfile", "FROM base\nADD archive /")
+	p.write("archive", "\x28\xb5\x2f\xfd\x00\xa8\x21\x00\x00text")
+	p.refused(ErrInvalid, "Dockerfile:2: ", "window is over the limit of 128 MiB")
+
 	notTar := compressed(p, []byte("text"), asGzip)
 	p.write("archive", notTar)
 	p.equal("a compressed file", p.build().files, tree{"archive": file + notTar})

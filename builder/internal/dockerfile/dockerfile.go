@@ -37,6 +37,8 @@ type Options struct {
 	File string
 	// Context is the directory that COPY reads (default: File's).
 	Context string
+	// Contexts replace stages and images by name, each with a directory or an image.
+	Contexts map[string]string
 	// Target names the stage to build (default: the last).
 	Target string
 	// From replaces the image that the target starts from, wherever FROM names it.
@@ -66,11 +68,11 @@ type Options struct {
 // Build is a planned build.
 type Build struct {
 	*plan
-	opts    Options
-	secrets *redact.Set
-	context *buildContext
-	cache   *stepcache.Cache
-	runner  runner
+	opts     Options
+	secrets  *redact.Set
+	contexts contexts
+	cache    *stepcache.Cache
+	runner   runner
 	// trees are the stages and images that steps have copied from.
 	trees map[*state]files.Image
 	// volumeReset says that NoCache has emptied the cache mounts already.
@@ -88,50 +90,26 @@ func Plan(ctx context.Context, opts Options) (*Build, error) {
 	}
 	b := &Build{opts: opts, secrets: secrets, runner: vmRunner{opts}, trees: map[*state]files.Image{}}
 	var err error
-	b.plan, err = planFile(opts, func(name, baseDir string) (*image.Image, error) {
-		return image.Open(ctx, name, image.Options{Arch: runtime.GOARCH, CacheDir: opts.ImageCacheDir, BaseDir: baseDir})
-	})
+	b.plan, err = planFile(opts, func(name string, opts image.Options) (*image.Image, error) { return image.Open(ctx, name, opts) }, false)
 	if err != nil {
 		return nil, err
 	}
-	if b.context, err = openContext(opts); err != nil {
+	for _, warning := range b.warnings {
+		b.logf("warning: %s", warning)
+	}
+	if b.contexts, err = openContexts(opts); err != nil {
 		return nil, err
 	}
 	if b.cache, err = stepcache.Open(ctx, opts.CacheDir); err != nil {
-		return nil, errors.Join(err, b.context.Close())
+		return nil, errors.Join(err, b.contexts.Close())
 	}
 	if err := b.gather(ctx); err != nil {
 		return nil, errors.Join(err, b.Close())
-	}
-	for _, name := range b.unusedArgs {
-		b.logf("warning: the build argument %s is not used: no stage that is built has ARG %[1]s", name)
 	}
 	for _, id := range b.secrets.TooShort() {
 		b.logf("warning: the secret %s is under %d bytes, too short to be searched for in what is built", id, redact.MinLength)
 	}
 	return b, nil
-}
-
-// Lint finds the mistakes that need no VM, no image and no network to find.
-func Lint(opts Options) error {
-	p, err := planFile(opts, nil)
-	if err != nil {
-		return err
-	}
-	context, err := openContext(opts)
-	if err != nil {
-		return err
-	}
-	defer context.Close()
-	var problems []error
-	for _, s := range p.steps {
-		for _, o := range s.origins {
-			if o.kind == fromContext && !s.uncertain {
-				problems = append(problems, s.at.locate(o.selectFrom(context)))
-			}
-		}
-	}
-	return errors.Join(problems...)
 }
 
 // Key is a digest of everything that the image is made from, secrets apart.
@@ -165,7 +143,7 @@ func (b *Build) Run(ctx context.Context) (*image.Image, []StepResult, error) {
 }
 
 // Close frees the build's files.
-func (b *Build) Close() error { return errors.Join(b.context.Close(), b.cache.Close()) }
+func (b *Build) Close() error { return errors.Join(b.contexts.Close(), b.cache.Close()) }
 
 func (b *Build) logf(format string, args ...any) { b.opts.Log.Printf(format, args...) }
 

@@ -1,6 +1,7 @@
 package dockerfile
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"regexp"
@@ -28,6 +29,15 @@ var (
 	modifier = regexp.MustCompile(`\$\{([\pL\p{Nd}_]*|[@*#?$!-])([:+?#%/-])`)
 )
 
+// checkModifiers returns the line on which text passes maxModifiers, if it does.
+func checkModifiers(text []byte) (line int, err error) {
+	if found := modifier.FindAllIndex(text, maxModifiers+1); len(found) > maxModifiers {
+		return 1 + bytes.Count(text[:found[maxModifiers][0]], []byte("\n")),
+			fmt.Errorf("more than %d variables have a modifier, as in ${A:-b}: move scripts into files", maxModifiers)
+	}
+	return 0, nil
+}
+
 // budget counts towards maxExpanded.
 type budget int64
 
@@ -38,56 +48,70 @@ func (b *budget) spend(bytes int) error {
 	return nil
 }
 
+// unknown is what lint takes for the value of a variable that only an image which
+// it cannot see could set. It marks all that is made from it, errors included.
+const unknown = "\u2039unknown\u203a"
+
 // expander returns Docker's expansion of one word.
-func (p *planner) expander(scope variables) func(string) (string, error) {
-	return expansion{p, scope, p.escape, true}.expand
+func (p *planner) expander(s *stage) func(string) (string, error) {
+	return (&expansion{spent: &p.spent, in: s, escape: p.escape, quotes: true}).expand
 }
 
 // heredocExpander is for a heredoc, in which quotes are plain text.
-func (p *planner) heredocExpander(scope variables) func(string) (string, error) {
-	return expansion{p, scope, '\\', false}.expand
+func (p *planner) heredocExpander(s *stage) func(string) (string, error) {
+	return (&expansion{spent: &p.spent, in: s, escape: '\\'}).expand
 }
 
 // expansion gives the lexer its variables, and past the limit gives none.
 type expansion struct {
-	*planner
-	scope  variables
+	spent  *budget
+	in     *stage
 	escape rune
 	quotes bool
+	// guessed says that the current word has used an unknown value.
+	guessed bool
 }
 
-func (e expansion) Keys() []string { return e.scope.Keys() }
+func (e *expansion) Keys() []string { return e.in.variables.Keys() }
 
-func (e expansion) Get(key string) (string, bool) {
-	if e.spent.spend(len(e.scope)) != nil {
+func (e *expansion) Get(key string) (string, bool) {
+	if e.spent.spend(len(e.in.variables)) != nil {
 		return "", true
 	}
-	value, set := e.scope.Get(key)
+	value, set := e.in.variables.Get(key)
+	if !set && e.in.unseen {
+		value, set = unknown, true
+	}
 	if e.spent.spend(len(value)) != nil {
 		return "", true
 	}
+	e.guessed = e.guessed || strings.Contains(value, unknown)
 	return value, set
 }
 
-func (e expansion) expand(word string) (string, error) {
+func (e *expansion) expand(word string) (string, error) {
 	if _, err := e.chargePatterns(word, "", 0); err != nil {
 		return "", err
 	}
-	return e.process(word)
+	e.guessed = false
+	expanded, err := e.process(word)
+	if e.guessed && !strings.Contains(expanded, unknown) {
+		expanded += unknown
+	}
+	return expanded, err
 }
 
-func (e expansion) process(word string) (string, error) {
+func (e *expansion) process(word string) (string, error) {
 	lex := shell.NewLex(e.escape)
 	lex.SkipProcessQuotes = !e.quotes
-	expanded, unset, err := lex.ProcessWord(word, e)
-	e.uncertain = e.uncertain || len(unset) > 0
+	expanded, _, err := lex.ProcessWord(word, e)
 	return expanded, cmp.Or(e.spent.spend(0), err)
 }
 
 // chargePatterns pays for each ${NAME/pattern/text}, ${NAME#pattern} and
 // ${NAME%pattern} before the lexer, which cannot be stopped, sees it: their cost
 // is the product of two values. It returns what follows the first unquoted stop.
-func (e expansion) chargePatterns(text, stop string, depth int) (rest string, err error) {
+func (e *expansion) chargePatterns(text, stop string, depth int) (rest string, err error) {
 	for quoted := false; text != "" && err == nil; {
 		first := text[:1]
 		text = text[1:]
@@ -114,7 +138,7 @@ func (e expansion) chargePatterns(text, stop string, depth int) (rest string, er
 var variableName = regexp.MustCompile(`^(\p{Nd}+|[@*#?$!-]|[\pL\p{Nd}_]*)`)
 
 // chargeBraces takes the text after "${", and returns what follows its "}".
-func (e expansion) chargeBraces(text string, depth int) (rest string, err error) {
+func (e *expansion) chargeBraces(text string, depth int) (rest string, err error) {
 	if depth > maxNesting {
 		return "", fmt.Errorf("variables are nested past the limit of %d: set the inner ones with ARG first", maxNesting)
 	}
@@ -134,6 +158,6 @@ func (e expansion) chargeBraces(text string, depth int) (rest string, err error)
 	}
 	operands := text[:len(text)-len(rest)]
 	expanded, _ := e.process(operands) // the whole word gives the same error
-	value, _ := e.scope.Get(name)
+	value, _ := e.in.variables.Get(name)
 	return rest, e.spent.spend(max(len(value), patternCost) * (len(expanded) + len(operands)))
 }

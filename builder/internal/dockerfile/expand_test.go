@@ -27,7 +27,7 @@ func TestExpansionHasALimit(t *testing.T) {
 		return all.String()
 	}
 	for name, instructions := range map[string]string{
-		"doubling":           "ENV A=a\n" + strings.Repeat("ENV A=$A$A\n", 60),
+		"doubling":           "ARG A=a\n" + strings.Repeat("ARG A=$A$A\n", 60),
 		"squaring":           "ENV A=aaaa\n" + strings.Repeat("ENV A=${A//a/$A}\n", 6),
 		"in ARG":             "ARG A=aaaa\n" + strings.Repeat("ARG A=${A//?/$A}\n", 6),
 		"in quotes":          big + `LABEL a="it's $$ ${A//a/"}"$A}"`,
@@ -44,12 +44,15 @@ func TestExpansionHasALimit(t *testing.T) {
 		"ports":              strings.Repeat("EXPOSE 1-65535\n", 5000),
 		"inherited ports":    "EXPOSE 1-65535\n" + numbered("FROM s AS s%d\n", 20) + "FROM s\n" + numbered("COPY --from=s%d a b\n", 20),
 		"many variables":     "ENV " + numbered("V%d=1 \\\n", 10_000) + "A=1",
+		"triggers":           strings.Repeat("ONBUILD USER a\n", 4000) + numbered("FROM s AS s%d\n", 900) + "FROM s\n" + numbered("COPY --from=s%d a b\n", 900),
+		"layers":             strings.Repeat("RUN a\n", 1100),
+		"a large setting":    big + numbered("LABEL a%d=$A\n", 20),
 		"a deep directory":   strings.Repeat("WORKDIR aaaaaaaaaaaaaaaa\n", 5000),
 	} {
 		p := newProject(t, tree{"Dockerfile": "FROM base AS s\n" + instructions})
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		err := Lint(p.opts)
+		_, err := Lint(p.opts)
 		runtime.ReadMemStats(&after)
 		if !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), "limit of") && !strings.Contains(err.Error(), "more than") {
 			t.Errorf("%s: %.200v", name, err)

@@ -34,7 +34,7 @@ func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error
 		if m.From != "" {
 			var err error
 			o.kind = fromStage
-			if o.stage, err = p.source(s, m.From); err != nil {
+			if o.stage, err = p.source(s, m.From, a.at); err != nil {
 				return err
 			}
 		}
@@ -43,7 +43,6 @@ func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error
 		a.read.add("the source of the mount at "+mount.Target, o.describe())
 	}
 	if mount.Target == "/" {
-		p.uncertain = p.uncertain || !path.IsAbs(m.Target) && s.config.WorkingDir == ""
 		return invalidf("a mount cannot cover /: give it another target, or set WORKDIR first")
 	}
 	a.addMount(mount)
@@ -97,7 +96,7 @@ func (p *planner) planSecret(a *runAction, m *instructions.Mount, mount wire.Mou
 	id := cmp.Or(m.Source, m.CacheID, path.Base(m.Target))
 	value, given := p.opts.Secrets[id]
 	if !given {
-		if m.Required && p.open != nil {
+		if m.Required && !p.linting {
 			return invalidf("the secret %s is required: pass --secret id=%[1]s,src=FILE", id)
 		}
 		a.missingSecrets = append(a.missingSecrets, id)

@@ -24,6 +24,8 @@ type origin struct {
 	kind originKind
 	// selector's Pattern is a heredoc's name, or a URL, for those kinds.
 	selector files.Selector
+	// context is the directory of a named context, or empty for the main one.
+	context  string
 	stage    *stage
 	heredoc  string
 	checksum string
@@ -39,6 +41,9 @@ func (o *origin) selectFrom(tree files.Tree) (err error) {
 	}
 	if o.kind == fromStage {
 		return blame(fmt.Errorf("from %s: %w", o.stage.name, err))
+	}
+	if errors.Is(err, files.ErrNotFound) {
+		err = fmt.Errorf("%w in the build context: add it there, or set the recipe's context to the directory that has it", err)
 	}
 	return blame(err)
 }
@@ -95,7 +100,7 @@ func (b *Build) gather(ctx context.Context) error {
 func (b *Build) findSources(ctx context.Context, o *origin) error {
 	switch o.kind {
 	case fromContext:
-		return o.selectFrom(b.context)
+		return b.contexts.selectFor(o)
 	case fromHeredoc:
 		return o.selectFrom(files.Memory{o.selector.Pattern: o.heredoc})
 	case fromURL:

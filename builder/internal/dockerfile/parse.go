@@ -2,7 +2,6 @@ package dockerfile
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -26,6 +25,7 @@ type syntax struct {
 	escape  rune
 	globals []*instructions.ArgCommand
 	stages  []*instructions.Stage
+	notes   []string
 }
 
 func (s *syntax) at(location []parser.Range) position {
@@ -35,11 +35,14 @@ func (s *syntax) at(location []parser.Range) position {
 	return position{s.file, location[0].Start.Line}
 }
 
-// stageNamed returns the index of the stage of that name, or -1.
-func (s *syntax) stageNamed(name string) int {
-	return slices.IndexFunc(s.stages, func(stage *instructions.Stage) bool {
-		return name != "" && strings.EqualFold(stage.Name, name)
-	})
+// stageNamed returns the index of the last stage of that name before the given one, or -1.
+func (s *syntax) stageNamed(name string, before int) int {
+	for i, stage := range slices.Backward(s.stages[:before]) {
+		if name != "" && strings.EqualFold(stage.Name, name) {
+			return i
+		}
+	}
+	return -1
 }
 
 func readText(path string) ([]byte, error) {
@@ -52,11 +55,13 @@ func readText(path string) ([]byte, error) {
 func parse(file string, text []byte) (*syntax, error) {
 	s := &syntax{file: file}
 	if frontend, _, location, ok := parser.DetectSyntax(text); ok && !isStandardFrontend(frontend) {
-		return nil, s.at(location).locate(invalidf("the frontend %s is not supported: only docker/dockerfile's syntax is", frontend))
+		return nil, s.at(location).locate(invalidf("the frontend %s is not supported, since it is a program for BuildKit: write # syntax=docker/dockerfile:1", frontend))
 	}
-	if found := modifier.FindAllIndex(text, maxModifiers+1); len(found) > maxModifiers {
-		at := position{file, 1 + bytes.Count(text[:found[maxModifiers][0]], []byte("\n"))}
-		return nil, at.locate(invalidf("more than %d variables have a modifier, as in ${A:-b}: move scripts into files", maxModifiers))
+	if line, err := checkModifiers(text); err != nil {
+		return nil, position{file, line}.locate(invalid(err))
+	}
+	if options, _, location, ok := parser.ParseDirective("check", text); ok && strings.Contains(options, "error=true") {
+		s.notes = append(s.notes, fmt.Sprintf("%s: Docker's build checks are not run here, so none fails the build", s.at(location)))
 	}
 	tree, err := parser.Parse(bytes.NewReader(text))
 	if err != nil {
@@ -83,7 +88,7 @@ func parse(file string, text []byte) (*syntax, error) {
 		}
 	}
 	if len(problems) == 0 && len(s.stages) == 0 {
-		return nil, s.at(nil).locate(invalidf("there is no FROM instruction"))
+		return nil, s.at(nil).locate(invalidf("there is no FROM instruction: start with one, as in FROM debian"))
 	}
 	return s, errors.Join(problems...)
 }
@@ -101,8 +106,9 @@ func (s *syntax) add(node *parser.Node) error {
 		return err
 	}
 	if stage, ok := instruction.(*instructions.Stage); ok {
-		if i := s.stageNamed(stage.Name); i >= 0 {
-			return fmt.Errorf("the stage on line %d is named %s too", s.at(s.stages[i].Location).line, stage.Name)
+		if i := s.stageNamed(stage.Name, len(s.stages)); i >= 0 {
+			s.notes = append(s.notes, fmt.Sprintf("%s: the stage on line %d is named %s too, and from here on the name is this one's",
+				s.at(stage.Location), s.at(s.stages[i].Location).line, stage.Name))
 		}
 		s.stages = append(s.stages, stage)
 		return nil
@@ -110,36 +116,38 @@ func (s *syntax) add(node *parser.Node) error {
 	command := instruction.(instructions.Command)
 	if len(s.stages) > 0 {
 		s.stages[len(s.stages)-1].AddCommand(command)
-		return cmp.Or(checkInstruction(command), checkFlags(node.Flags))
+		return checkForm(command, node.Flags)
 	}
 	arg, ok := command.(*instructions.ArgCommand)
 	if !ok {
-		return errors.New("only ARG may come before the first FROM")
+		return errors.New("only ARG may come before the first FROM: move this line below it")
 	}
 	s.globals = append(s.globals, arg)
 	return nil
 }
 
-func checkInstruction(command instructions.Command) error {
-	switch c := command.(type) {
-	case *instructions.OnbuildCommand:
-		return errors.New("ONBUILD is not supported: put the instruction in the Dockerfile that needs it")
-	case *instructions.RunCommand:
-		if instructions.GetNetwork(c) == instructions.NetworkHost {
-			return errors.New("RUN --network=host is not supported: allow host.sbx.internal:PORT in the recipe's network")
+// checkForm refuses what a microVM cannot do. It names the flags that we honour,
+// so that one which a newer parser learns is refused and not ignored.
+func checkForm(command instructions.Command, flags []string) error {
+	if run, ok := command.(*instructions.RunCommand); ok {
+		if instructions.GetNetwork(run) == instructions.NetworkHost {
+			return errors.New("RUN --network=host is not supported, since a microVM has its own kernel and network: " +
+				"remove the flag, and for a server on this machine allow host.sbx.internal:PORT in the recipe's network")
+		}
+		for _, device := range instructions.GetDevices(run) {
+			if device.Required {
+				return fmt.Errorf("RUN --device is not supported with required, since a microVM gets no device of the host's: do without %s", device.Name)
+			}
 		}
 	}
-	return nil
-}
-
-// checkFlags names the flags that we honour, so that one which a newer parser
-// learns is refused and not ignored.
-func checkFlags(flags []string) error {
-	honoured := []string{"--mount", "--network", "--from", "--chown", "--chmod", "--link", "--exclude", "--parents", "--checksum", "--unpack",
-		"--interval", "--timeout", "--start-period", "--start-interval", "--retries"}
+	honoured := []string{
+		"--mount", "--network", "--security", "--device",
+		"--from", "--chown", "--chmod", "--link", "--exclude", "--parents", "--checksum", "--unpack", "--keep-git-dir",
+		"--interval", "--timeout", "--start-period", "--start-interval", "--retries",
+	}
 	for _, flag := range flags {
 		if name, _, _ := strings.Cut(flag, "="); !slices.Contains(honoured, name) {
-			return fmt.Errorf("%s is not supported", name)
+			return fmt.Errorf("%s is not supported: remove it", name)
 		}
 	}
 	return nil

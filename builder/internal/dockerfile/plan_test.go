@@ -84,7 +84,7 @@ RUN --mount=from=child,target=/x four
 	p.equal("the key with a proxy", p.build().key, built.key)
 	p.opts.NoCache = true
 	p.build()
-	p.equal("the environment with a proxy", p.jobs[0].command.Env, []string{pathVariable, "https_proxy=http://localhost:1"})
+	p.equal("the environment with a proxy", p.jobs[0].command.Env, []string{pathVariable, "HTTPS_PROXY=http://localhost:1", "https_proxy=http://localhost:1"})
 }
 
 func TestRunCommands(t *testing.T) {
@@ -177,18 +177,30 @@ func TestDockerOnlySettingsOfTheBase(t *testing.T) {
 	p.build()
 	p.equal("argv", p.jobs[0].command.Argv, []string{"zsh", "-c", "a"})
 	base(`"OnBuild":["RUN x"]`)
-	p.refused(ErrInvalid, "Dockerfile:1: ", "ONBUILD")
+	built := p.build()
+	p.equal("the steps", []string{built.results[0].Instruction, built.results[1].Instruction}, []string{"ONBUILD RUN x", "RUN a"})
+	settings, err := built.image.Settings()
+	p.must(err)
+	p.equal("the triggers that are left", settings.OnBuild, []string(nil))
+	base(`"OnBuild":["FROM x"]`)
+	p.refused(ErrInvalid, "Dockerfile:1: its base has ONBUILD FROM x")
 }
 
 var mistakes = map[string]string{
-	"ONBUILD RUN a":                                "ONBUILD is not supported",
 	"COPY --from=file:///images/base a /":          "file:// names no container image",
 	"COPY --from=./dir a /":                        "a path needs its kind",
+	"RUN --device=gpu,required a":                  "no device of the host's",
+	"RUN [\"a\", \"\\u0000\"]":                     "NUL character",
+	"FROM --platform=windows/amd64 base":           "a microVM runs Linux",
+	"COPY --from=$NOWHERE /a /a":                   "names no stage or image",
+	"COPY --from=one [a /":                         "not a valid pattern",
+	"COPY --from=one --exclude=[ a /":              "not a valid pattern",
+	"COPY --chmod=999 $ANY /":                      "is not a mode",
+	"EXPOSE $ANY zero":                             "is not a port",
+	"ENV A=$ANY B=${C":                             "failed to process",
 	"COPPY a b":                                    "did you mean COPY",
 	"RUN":                                          "needs a command",
 	"RUN --privileged a":                           "--privileged",
-	"RUN --security=insecure a":                    "--security is not supported",
-	"RUN --device=gpu a":                           "--device is not supported",
 	"RUN --network=host a":                         "--network=host is not supported",
 	"RUN --mount=type=ssh a":                       "ssh is not supported",
 	"RUN --mount=type=cahce,target=/x a":           "did you mean cache",
@@ -196,7 +208,6 @@ var mistakes = map[string]string{
 	"RUN --mount=type=cache,target=/x,from=one a":  "does not support from",
 	"RUN --mount=target=/ a":                       "cannot cover /",
 	"RUN <<EOF\nEOF ":                              "no spaces around it",
-	"ADD --keep-git-dir=true a /":                  "--keep-git-dir is not supported",
 	"ADD https://localhost/r.git#main /":           "Git repository",
 	"ADD --checksum=sha256:00 http://localhost/ /": "64 lower-case hex digits",
 	"COPY --from=two a /":                          "does not name an earlier stage",
@@ -207,7 +218,6 @@ var mistakes = map[string]string{
 	"ENV A=${B":                                    "failed to process",
 	"SHELL bash":                                   "JSON",
 	"FROM --platform=linux/s390x base":             "linux/s390x is not supported",
-	"FROM base AS ONE":                             "the stage on line 1 is named one too",
 }
 
 func TestMistakesNameTheirLine(t *testing.T) {
@@ -215,8 +225,11 @@ func TestMistakesNameTheirLine(t *testing.T) {
 	for instruction, want := range mistakes {
 		p.write("Dockerfile", "FROM base AS one\n\nFROM base AS two\n"+instruction+"\n")
 		p.refused(ErrInvalid, "Dockerfile:4: ", want)
-		if err := Lint(p.opts); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), "Dockerfile:4: ") {
-			t.Errorf("Lint(%q) = %v", instruction, err)
+		// Lint sees into a local image, and not into a registry's.
+		for _, opts := range []Options{p.opts, {File: p.opts.File}} {
+			if _, err := Lint(opts); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), "Dockerfile:4: ") {
+				t.Errorf("Lint(%q) from %q = %v", instruction, opts.From, err)
+			}
 		}
 	}
 	for text, want := range map[string]string{
@@ -225,7 +238,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"RUN a\nFROM base":              "Dockerfile:1: only ARG",
 		"# syntax=other/frontend\nFROM": "Dockerfile:1: the frontend other/frontend",
 		"FROM $UNSET\nFROM base\nCOPY --from=0 a /":            "Dockerfile:1: $UNSET is empty",
-		"FROM base\nVOLUME /x\nONBUILD RUN a":                  "Dockerfile:3: ONBUILD",
+		"FROM base AS a\nONBUILD COPPY a b\nFROM a":            "Dockerfile:3: its base has ONBUILD COPPY a b: unknown instruction",
 		"FROM base\nRUN --mount=type=secret,id=key,required a": "pass --secret id=key,src=FILE",
 	} {
 		p.write("Dockerfile", text)
@@ -242,7 +255,11 @@ RUN --mount=target=. --mount=type=secret,id=key,required a
 COPY --from=oci:missing /x /y
 ADD http://localhost:1/ /x
 `})
-	p.must(Lint(Options{File: p.opts.File}))
+	found, err := Lint(Options{File: p.opts.File})
+	p.must(err)
+	if len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], "Dockerfile:2: this line cannot be checked") {
+		t.Errorf("warnings: %q", found.Warnings)
+	}
 }
 
 func FuzzPlan(f *testing.F) {
@@ -255,7 +272,7 @@ func FuzzPlan(f *testing.F) {
 		if err := os.WriteFile(file, []byte(text), 0o644); err != nil {
 			t.Fatal(err)
 		}
-		if err := Lint(Options{File: file}); err != nil && (!errors.Is(err, ErrInvalid) || !strings.HasPrefix(err.Error(), file)) {
+		if _, err := Lint(Options{File: file}); err != nil && (!errors.Is(err, ErrInvalid) || !strings.HasPrefix(err.Error(), file)) {
 			t.Fatalf("an error with no place or kind: %v", err)
 		}
 	})

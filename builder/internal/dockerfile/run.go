@@ -2,8 +2,8 @@ package dockerfile
 
 import (
 	"fmt"
-	"maps"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -19,6 +19,7 @@ const scriptDir = "/dev/pipes"
 
 // runAction is RUN.
 type runAction struct {
+	at      position
 	command guest.Command
 	mounts  []wire.Mount
 	offline bool
@@ -31,11 +32,24 @@ type runAction struct {
 }
 
 func (p *planner) planRun(s *stage, c *instructions.RunCommand) error {
-	a := &runAction{offline: instructions.GetNetwork(c) == instructions.NetworkNone, read: inputs{}}
+	if s.arch != runtime.GOARCH {
+		return invalidf("RUN is not supported in a stage for linux/%s, since a microVM here runs %s only: "+
+			"write FROM --platform=$BUILDPLATFORM, and cross-compile", s.arch, hostPlatform)
+	}
+	if err := p.spent.spend(s.variables.size()); err != nil {
+		return invalid(err)
+	}
+	for _, device := range instructions.GetDevices(c) {
+		p.warn(p.at(c.Location()), "a microVM gets no device of the host's, so the step runs without %s", device.Name)
+	}
+	a := &runAction{at: p.at(c.Location()), offline: instructions.GetNetwork(c) == instructions.NetworkNone, read: inputs{}}
 	line, script := withHeredocs(c.ShellDependantCmdLine)
-	a.command = guest.Command{Argv: s.argv(line), Env: s.variables, User: s.config.User, Dir: s.absolute(".")}
-	if len(line.CmdLine) == 0 {
+	a.command = guest.Command{Argv: s.argv(line), Env: p.withProxies(s.variables), User: s.config.User, Dir: s.absolute(".")}
+	if len(line.CmdLine) == 0 || a.command.Argv[0] == "" {
 		return invalidf("RUN needs a command")
+	}
+	if err := checkArguments(slices.Concat(a.command.Argv, a.command.Env)...); err != nil {
+		return invalid(err)
 	}
 	if script != "" {
 		a.mounts = append(a.mounts, wire.Mount{Target: line.CmdLine[0], File: true, Data: []byte(script), Mode: 0o755})
@@ -48,11 +62,6 @@ func (p *planner) planRun(s *stage, c *instructions.RunCommand) error {
 		key, value, _ := strings.Cut(pair, "=")
 		a.read.add("variable "+key, value)
 	}
-	for _, name := range slices.Sorted(maps.Keys(p.opts.BuildArgs)) {
-		if _, set := s.variables.Get(name); !set && isProxyVariable(name) {
-			a.command.Env = variables(a.command.Env).with(name, p.opts.BuildArgs[name])
-		}
-	}
 	for _, mount := range instructions.GetMounts(c) {
 		if err := p.planMount(s, a, mount); err != nil {
 			return err
@@ -60,7 +69,7 @@ func (p *planner) planRun(s *stage, c *instructions.RunCommand) error {
 	}
 	// A mount must not be hidden by a later one on a directory above it.
 	slices.SortStableFunc(a.mounts, func(x, y wire.Mount) int { return strings.Compare(x.Target, y.Target) })
-	p.addStep(s, c, a, a.read, a.origins)
+	p.addCommand(s, c, a, a.read, a.origins)
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package dockerfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -20,14 +21,17 @@ const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bi
 type stage struct {
 	name   string
 	index  int
+	arch   string
 	files  *state
 	config dockerspec.DockerOCIImageConfig
 	// variables are what instructions see: ENV and ARG, the later one winning.
 	variables variables
 	// ownCmd says that CMD was set here, so that ENTRYPOINT leaves it be.
 	ownCmd bool
-	// uncertain says that some variable may rest on the base image's.
-	uncertain bool
+	// unseen says that it starts from an image that lint cannot look into.
+	unseen bool
+	// stepPrefix goes before the text of its steps.
+	stepPrefix string
 	// digest is that of the image that it starts from.
 	digest string
 }
@@ -82,7 +86,7 @@ func (s *stage) size() int {
 // derive returns a stage that starts where s ends.
 func (s *stage) derive(name string) *stage {
 	child := *s
-	child.name, child.ownCmd = name, false
+	child.name, child.ownCmd, child.config.OnBuild = name, false, nil
 	child.config.Labels = maps.Clone(s.config.Labels)
 	child.config.ExposedPorts = maps.Clone(s.config.ExposedPorts)
 	child.config.Volumes = maps.Clone(s.config.Volumes)
@@ -129,7 +133,10 @@ func (s *stage) configure(command instructions.Command) error {
 	case *instructions.EnvCommand:
 		for _, pair := range c.Env {
 			if pair.Key == "" || strings.ContainsAny(pair.Key, "=\x00") {
-				return fmt.Errorf("%q cannot be the name of a variable", pair.Key)
+				return fmt.Errorf("%q cannot be the name of a variable: write ENV NAME=value", pair.Key)
+			}
+			if err := checkArguments(pair.Key + "=" + pair.Value); err != nil {
+				return err
 			}
 			s.setEnv(pair.Key, pair.Value)
 		}
@@ -145,11 +152,15 @@ func (s *stage) configure(command instructions.Command) error {
 		s.config.Shell = c.Shell
 	case *instructions.CmdCommand:
 		s.config.Cmd, s.ownCmd = s.argv(c.ShellDependantCmdLine), true
+		return checkArguments(s.config.Cmd...)
 	case *instructions.EntrypointCommand:
 		s.config.Entrypoint = s.argv(c.ShellDependantCmdLine)
 		if !s.ownCmd {
 			s.config.Cmd = nil
 		}
+		return checkArguments(s.config.Entrypoint...)
+	case *instructions.OnbuildCommand:
+		s.config.OnBuild = append(s.config.OnBuild, c.Expression)
 	case *instructions.HealthCheckCommand:
 		s.config.Healthcheck = c.Health
 	case *instructions.StopSignalCommand:
@@ -170,12 +181,24 @@ func (s *stage) configure(command instructions.Command) error {
 	return nil
 }
 
-// expose records PORT[-PORT][/PROTOCOL].
-func (s *stage) expose(spec string, spent *budget) error {
-	ports, protocol, named := strings.Cut(strings.ToLower(spec), "/")
-	if !named {
-		protocol = "tcp"
+// checkArguments refuses an argument or a variable that Linux would not pass to a program.
+func checkArguments(arguments ...string) error {
+	const maxArgument = 128 << 10
+	for _, argument := range arguments {
+		if len(argument) >= maxArgument {
+			return fmt.Errorf("%.20q... is over Linux's limit of %d KiB for an argument or a variable: put it in a file", argument, maxArgument>>10)
+		}
+		if strings.Contains(argument, "\x00") {
+			return fmt.Errorf("%.40q holds a NUL character, which no program can be given: remove it", argument)
+		}
 	}
+	return nil
+}
+
+// expose records PORT[-PORT][/PROTOCOL]. As in Docker, an ADDRESS:PORT: before that means nothing.
+func (s *stage) expose(spec string, spent *budget) error {
+	ports, protocol, _ := strings.Cut(strings.ToLower(spec[strings.LastIndex(spec, ":")+1:]), "/")
+	protocol = cmp.Or(protocol, "tcp")
 	low, high, isRange := strings.Cut(ports, "-")
 	if !isRange {
 		high = low

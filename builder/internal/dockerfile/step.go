@@ -18,10 +18,8 @@ type step struct {
 	stage, text string
 	action      action
 	// inputs are all that the step reads, but for parent and other stages.
-	inputs  inputs
-	origins []*origin
-	// uncertain says that the step may rest on the base image's variables.
-	uncertain      bool
+	inputs         inputs
+	origins        []*origin
 	parent, result *state
 }
 
@@ -40,11 +38,13 @@ type state struct {
 	id      string
 	layers  []image.Layer
 	isImage bool
+	// depth is the most layers that it can have.
+	depth int
 }
 
 func imageState(layers []image.Layer) *state {
 	id := hashLayers(layers)
-	return &state{planned: id, id: id, layers: layers, isImage: true}
+	return &state{planned: id, id: id, layers: layers, isImage: true, depth: len(layers)}
 }
 
 // hashLayers uses the digests that are verified when layers are read. A diff ID

@@ -48,6 +48,8 @@ func (w *Writer) unpack(ctx context.Context, source Source, dest string) (bool, 
 }
 
 func (w *Writer) extract(archive *limitedTar, header *tar.Header, dest string) error {
+	defer func(chmod Chmod, dirMode int64) { w.chmod, w.dirMode, w.extracting = chmod, dirMode, false }(w.chmod, w.dirMode)
+	w.chmod, w.dirMode, w.extracting = nil, 0o755, true
 	dir, err := w.MkdirAll(dest)
 	for err == nil {
 		if err := w.extractFile(archive, header, dir); err != nil {

@@ -43,6 +43,9 @@ func (d *Dir) Lstat(name string) (Info, error) {
 	switch stat.Mode().Type() {
 	case 0:
 		info.Typeflag, info.Size = tar.TypeReg, stat.Size()
+		if sys.Nlink > 1 {
+			info.Inode = [2]uint64{sys.Dev, sys.Ino}
+		}
 		if time.Since(time.Unix(sys.Ctim.Unix())) > settled {
 			info.Stamp = fmt.Sprintf("%x.%x.%x.%x.%x", sys.Dev, sys.Ino, sys.Size, sys.Mtim.Nano(), sys.Ctim.Nano())
 		}

@@ -12,7 +12,9 @@ import (
 // IgnoredError says that a file exists, but that a pattern hides it.
 type IgnoredError struct{ Name string }
 
-func (e *IgnoredError) Error() string { return e.Name[1:] + " is excluded by .dockerignore" }
+func (e *IgnoredError) Error() string {
+	return e.Name[1:] + " is excluded by .dockerignore: add the line !" + e.Name[1:] + " there"
+}
 
 // Is makes an ignored file count as missing.
 func (e *IgnoredError) Is(target error) bool { return target == fs.ErrNotExist }
@@ -38,7 +40,9 @@ func Ignore(tree Tree, dir string, patterns []string) (Tree, error) {
 // PatternError reports a malformed pattern.
 type PatternError struct{ Pattern string }
 
-func (e *PatternError) Error() string { return fmt.Sprintf("%q is not a valid pattern", e.Pattern) }
+func (e *PatternError) Error() string {
+	return fmt.Sprintf("%q is not a valid pattern: for a plain [, write [[]", e.Pattern)
+}
 
 type ignoring struct {
 	Tree

@@ -15,6 +15,9 @@ import (
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
+// ErrNotFound means that a tree has nothing of a source's name.
+var ErrNotFound = errors.New("not found")
+
 // Source is a file, or a directory with all that it holds, ready to be copied.
 type Source struct {
 	// Name is the path that selected it, before links were followed.
@@ -60,12 +63,21 @@ type Selector struct {
 	Literal bool
 }
 
-// Select returns what s names in tree. As in Docker, a wildcard may match
-// nothing, and links are followed in the argument but not below it.
-func Select(tree Tree, s Selector) ([]Source, error) {
-	if clean := path.Clean(s.Pattern); clean == ".." || strings.HasPrefix(clean, "../") {
-		return nil, fmt.Errorf("%s is outside the build context", s.Pattern)
+// Check finds a malformed pattern with no tree at hand.
+func (s Selector) Check() error {
+	s.Pattern = path.Join("/", s.Pattern)
+	if hasWildcard(s.Pattern) && !s.Literal {
+		if _, err := glob(Memory{}, s.Pattern); err != nil {
+			return err
+		}
 	}
+	_, err := Ignore(Memory{}, "/", s.Exclude)
+	return err
+}
+
+// Select returns what s names in tree. As in Docker, a wildcard may match
+// nothing, links are followed in the argument but not below it, and .. stops at the root.
+func Select(tree Tree, s Selector) ([]Source, error) {
 	pattern, kept := s.Pattern, ""
 	if s.Parents {
 		var pivoted bool
@@ -141,7 +153,7 @@ func find(tree Tree, name string) (string, Info, error) {
 	if resolved != name {
 		return "", Info{}, fmt.Errorf("%s not found: it leads through a symbolic link that dangles or points outside", name[1:])
 	}
-	return "", Info{}, fmt.Errorf("%s not found", name[1:])
+	return "", Info{}, fmt.Errorf("%s %w", name[1:], ErrNotFound)
 }
 
 func (s *Source) walk(tree Tree, entry Entry) error {

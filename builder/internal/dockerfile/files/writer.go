@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"path"
+	"strconv"
 	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
@@ -20,15 +21,30 @@ type Writer struct {
 	written map[string]Info
 	// nameBytes is what the names and links in written take.
 	nameBytes int
-	// Owner, if set, owns all that is written. Chmod, if set, applies to what
-	// is copied, but not to the directories made on the way to it.
+	// chmod, if set, applies to what is copied, and dirMode to the directories made on the way.
+	chmod   Chmod
+	dirMode int64
+	// extracting lets a file replace a directory, and a directory a file, as tar does.
+	extracting bool
+	// Owner, if set, owns all that is written.
 	Owner *Owner
-	Chmod Chmod
+	// Warn, if set, is told of what is likely a mistake.
+	Warn func(string)
 }
 
 // NewWriter returns a Writer of a tar stream to w.
 func NewWriter(w io.Writer, base Tree) *Writer {
-	return &Writer{tar: tar.NewWriter(w), base: base, written: map[string]Info{}}
+	return &Writer{tar: tar.NewWriter(w), base: base, written: map[string]Info{}, dirMode: 0o755}
+}
+
+// SetChmod applies --chmod to what is copied. As in Docker, an octal mode is also
+// that of the directories made on the way, and no mode applies to an archive's files.
+func (w *Writer) SetChmod(spec string) (err error) {
+	if octal, err := strconv.ParseUint(spec, 8, 12); err == nil {
+		w.dirMode = int64(octal)
+	}
+	w.chmod, err = ParseChmod(spec)
+	return err
 }
 
 // Close ends the stream.
@@ -58,7 +74,9 @@ func (w *Writer) MkdirAll(dir string) (string, error) {
 	if _, err := w.MkdirAll(path.Dir(resolved)); err != nil {
 		return "", err
 	}
-	return resolved, w.writeHeader(resolved, newDir(Owner{}))
+	made := newDir(Owner{})
+	made.Mode = w.dirMode
+	return resolved, w.writeHeader(resolved, made)
 }
 
 // Copy writes sources to dest by the rules of COPY: a directory gives its
@@ -100,8 +118,9 @@ func (w *Writer) copyFile(ctx context.Context, source Source, dest string, alone
 	}
 	if info, err := w.Lstat(target); strings.HasSuffix(dest, "/") || err == nil && info.IsDir() {
 		target = path.Join(target, path.Base(source.Name))
-	} else if !alone {
-		return fmt.Errorf("several sources need a directory to go to: write %s/", dest)
+	} else if !alone && w.Warn != nil {
+		w.Warn(fmt.Sprintf("several sources go to the one file %s, which keeps only the last: for a directory, write %[1]s/", dest))
+		w.Warn = nil
 	}
 	_, err = w.putEntry(target, source.Open, source.Entries[0])
 	return err
@@ -159,14 +178,15 @@ func (w *Writer) put(target string, info Info) (string, error) {
 	case missing(err):
 	case err != nil:
 		return "", err
+	case w.extracting && old.Typeflag != tar.TypeSymlink:
 	case old.IsDir() && !info.IsDir():
 		return "", fmt.Errorf("%s is a directory in the image, and a file cannot replace it", target)
 	case info.IsDir() && !old.IsDir():
 		// Copying a bin directory over /bin -> usr/bin must not break the link.
 		return w.MkdirAll(name)
 	}
-	if w.Chmod != nil && info.Typeflag != tar.TypeSymlink {
-		info.Mode = w.Chmod(info)
+	if w.chmod != nil && info.Typeflag != tar.TypeSymlink {
+		info.Mode = w.chmod(info)
 	}
 	return name, w.writeHeader(name, info)
 }
