@@ -88,6 +88,11 @@ func difference(ctx context.Context, a, b *snapshotfmt.Template) (*Difference, e
 		if err != nil {
 			return nil, err
 		}
+		// A snapshot may lack the list, and has its template's image.
+		if inventory == nil && a.Config.Files[snapshotfmt.FileRootfs] == b.Config.Files[snapshotfmt.FileRootfs] {
+			inventories = [2]*snapshotfmt.Inventory{{}, {}}
+			break
+		}
 		if inventory == nil {
 			return nil, fmt.Errorf("template %s has no list of its files", t.Manifest.Digest)
 		}

@@ -4,12 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
-	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/redact"
-	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/node/publish"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -20,45 +17,19 @@ func (b *build) searchSnapshot(ctx context.Context) error {
 		return nil
 	}
 	return b.stage(ctx, "secrets", shortStage, func(context.Context, *Stage) error {
-		if err := b.searchConfig(b.bundle.Config); err != nil {
+		if err := b.leak(publish.Search(b.secrets, b.bundle, nil)); err != nil {
 			return err
-		}
-		for _, file := range [][2]string{
-			{"the guest's disk", b.bundle.Scratch}, {"the guest's memory", b.bundle.Memory}, {"the device state", b.bundle.VMState},
-		} {
-			if err := b.searchFile(file[0], file[1]); err != nil {
-				return err
-			}
 		}
 		return b.gate("secrets", true, "no build secret is in the template")
 	})
 }
 
 func (b *build) searchConfig(config *snapshotfmt.Config) error {
-	// Not as JSON, which would escape some of a secret's characters.
-	text := fmt.Sprint(*config, config.OnRestore, config.Check)
-	return b.leak("the recipe or the image's settings", b.secrets.Scan(strings.NewReader(text)))
+	return b.leak(publish.Search(b.secrets, &snapshotfmt.Bundle{Config: config}, nil))
 }
 
 func (b *build) searchFile(what, path string) error {
-	if len(b.opts.Secrets) == 0 {
-		return nil
-	}
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	scanner, buf := b.secrets.Scanner(), make([]byte, 1<<20)
-	for data, err := range sparse.Data(f) {
-		if err == nil {
-			_, err = io.CopyBuffer(scanner, io.NewSectionReader(f, data.Offset, data.Length), buf)
-		}
-		if err != nil {
-			return b.leak(what, err)
-		}
-	}
-	return nil
+	return b.leak(what, b.secrets.Pages().ScanFile(path))
 }
 
 // leak turns the outcome of a search into that of a gate.

@@ -8,13 +8,12 @@ import (
 	"slices"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/node/publish"
 	"github.com/sbxkit/sbxkit/registry"
-	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // stores opens references.
@@ -65,16 +64,9 @@ func nearestFirst(variants []registry.Variant, wanted ...registry.Variant) []reg
 
 // whole checks that a store has blobs, without reading them.
 func whole(ctx context.Context, store registry.Store, blobs []ocispec.Descriptor) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(8)
-	for _, blob := range blobs {
-		group.Go(func() error {
-			size, err := store.StatBlob(ctx, blob.Digest)
-			if err == nil && size != blob.Size {
-				return fmt.Errorf("%w: blob %s has %d bytes, not %d", snapshotfmt.ErrCorrupt, blob.Digest, size, blob.Size)
-			}
-			return err
-		})
+	missing, err := publish.Missing(ctx, store, blobs)
+	if err == nil && len(missing) > 0 {
+		return fmt.Errorf("blob %s: %w in %s, or it is cut short", missing[0].Digest, registry.ErrNotFound, store.Ref().Repository())
 	}
-	return group.Wait()
+	return err
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
@@ -23,7 +24,7 @@ type ExportOptions struct {
 	Force bool
 }
 
-// Export writes a template's four files and its config.json into dir, which it
+// Export writes a template's files and its config.json into dir, which it
 // creates, for other programs to use and change. It works for a template that
 // this host cannot restore, and with the store down for one that is cached.
 func (h *Host) Export(ctx context.Context, ref, dir string, opts ExportOptions) (*Template, error) {
@@ -43,14 +44,24 @@ func (h *Host) Export(ctx context.Context, ref, dir string, opts ExportOptions) 
 	return describeLease(ref, lease, stale), nil
 }
 
-// checkExportDir refuses to replace anything that could not be exported again.
-func checkExportDir(ctx context.Context, dir string) error {
+// exported returns what an earlier export says that it left in dir, or nil.
+func exported(dir string) *snapshotfmt.Bundle {
 	raw, _ := os.ReadFile(filepath.Join(dir, exportedConfig))
-	if config, err := snapshotfmt.ParseConfig(raw); err == nil && snapshotfmt.BundleIn(dir, config).Verify(ctx) == nil {
+	config, err := snapshotfmt.ParseConfig(raw)
+	if err != nil {
 		return nil
 	}
-	for _, name := range append(snapshotfmt.FileNames(), exportedConfig) {
-		if _, err := os.Lstat(filepath.Join(dir, name)); err == nil {
+	return snapshotfmt.BundleIn(dir, config)
+}
+
+// checkExportDir refuses to replace anything that could not be exported again.
+func checkExportDir(ctx context.Context, dir string) error {
+	var unchanged []string
+	if old := exported(dir); old != nil && old.Verify(ctx) == nil {
+		unchanged = append(old.Config.FileNames(), exportedConfig)
+	}
+	for _, name := range append(snapshotfmt.FileNames(), snapshotfmt.FileProject, exportedConfig) {
+		if _, err := os.Lstat(filepath.Join(dir, name)); err == nil && !slices.Contains(unchanged, name) {
 			return fmt.Errorf("%s exists, and is not part of an unchanged export: choose another directory, or pass --force",
 				filepath.Join(dir, name))
 		}
@@ -68,7 +79,7 @@ func copyBundle(ctx context.Context, dir string, bundle *snapshotfmt.Bundle) err
 		return err
 	}
 	files := map[string]*atomicfile.File{}
-	names := append(snapshotfmt.FileNames(), exportedConfig)
+	names := append(bundle.Config.FileNames(), exportedConfig)
 	for _, name := range names {
 		f, err := atomicfile.Create(dir)
 		if err != nil {
@@ -81,6 +92,11 @@ func copyBundle(ctx context.Context, dir string, bundle *snapshotfmt.Bundle) err
 			err = sparse.Copy(f.Path(), bundle.Path(name))
 		}
 		if err := errors.Join(err, f.Chmod(0o644), ctx.Err()); err != nil {
+			return err
+		}
+	}
+	if old := exported(dir); old != nil && old.Project != "" && bundle.Project == "" {
+		if err := os.Remove(old.Project); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return err
 		}
 	}

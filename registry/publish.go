@@ -18,6 +18,9 @@ type PublishOptions struct {
 	// Base, if not nil, holds the blobs that were inherited. The local store does
 	// not download those from another store, but reads them there on demand.
 	Base Store
+	// Own makes the local store copy inherited blobs too, so that no prune
+	// elsewhere can take them.
+	Own bool
 	// Signer, if not nil, signs the template under the destination's name.
 	Signer *sign.PrivateKey
 	// Replace drops the variants for other hosts that the tag holds. In the
@@ -67,7 +70,7 @@ func Publish(ctx context.Context, dst Store, tag string, manifest []byte, opts P
 		return nil, err
 	}
 	p := newPush(dst, tag, opts)
-	if p.borrow = dst.Ref().IsLocal(); opts.Base != nil {
+	if p.borrow = dst.Ref().IsLocal() && !opts.Own; opts.Base != nil {
 		p.lender = opts.Base.repository()
 	}
 	g, err := p.dst.graphOf(ctx, m)

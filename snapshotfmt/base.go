@@ -15,6 +15,13 @@ type Base struct {
 	hashes   [][]byte // of each pack
 }
 
+// hash returns that of a slot in frame i.
+func (b *Base) hash(i int, slot uint32) []byte {
+	pack := int(b.ix.frames[i].pack)
+	first, _ := b.ix.packSlots(pack)
+	return b.hashes[pack][(slot-first)*hashSize:][:hashSize]
+}
+
 // LoadBase reads the template's index and page hashes, and none of its packs.
 // What is packed on the result is no more to be trusted than this template.
 func (t *Template) LoadBase(ctx context.Context) (*Base, error) {
@@ -59,7 +66,11 @@ const (
 func (p *plan) inherit(base *Base) []int {
 	p.findInBase(base)
 	p.gatherHot(base.ix)
-	keep := choosePacks(base, p.packUse(base.ix), p.guessNewBytes())
+	return p.keepPacks(base, choosePacks(base, p.packUse(base.ix), p.guessNewBytes()))
+}
+
+// keepPacks lists the packs that keep marks, and stores the others' pages again.
+func (p *plan) keepPacks(base *Base, keep []bool) []int {
 	p.storeAgain(func(c *content) bool { return !keep[base.ix.frames[c.baseFrame].pack] })
 	var kept []int
 	for pack, ok := range keep {
@@ -74,18 +85,17 @@ func (p *plan) inherit(base *Base) []int {
 // packs hold: a host that has the base then has every page that is inherited.
 func (p *plan) findInBase(base *Base) {
 	for file := range fileCount {
-		for i, pc := range base.ix.allPieces(file) {
-			f := &base.ix.frames[i]
-			packStart, _ := base.ix.packSlots(int(f.pack))
-			for n := range uint32(pc.count) {
-				slot := f.slot + uint32(pc.start) + n
-				hash := pageHash(base.hashes[f.pack][(slot-packStart)*hashSize:])
-				if id, ok := p.ids[hash]; ok {
-					c := &p.contents[id]
-					c.inherited, c.stable, c.slot, c.baseFrame = true, true, slot, uint32(i)
-				}
-			}
+		for at := range base.ix.allPages(file) {
+			p.match(base, at.frame, at.slot)
 		}
+	}
+}
+
+// match inherits the page in one of the base's slots, if it is needed.
+func (p *plan) match(base *Base, frame int, slot uint32) {
+	if id, ok := p.ids[pageHash(base.hash(frame, slot))]; ok {
+		c := &p.contents[id]
+		c.inherited, c.stable, c.slot, c.baseFrame = true, true, slot, uint32(frame)
 	}
 }
 

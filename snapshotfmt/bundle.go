@@ -16,6 +16,10 @@ const (
 	FileScratch = "scratch.ext4"
 )
 
+// FileProject is a fifth file, which only the snapshot of a sandbox that has a
+// project mounted has.
+const FileProject = "project.ext4"
+
 // The files' numbers in the index. A page that several files hold is counted
 // as the first one's.
 const (
@@ -23,13 +27,24 @@ const (
 	scratchID
 	vmstateID
 	memoryID
+	projectID
 	fileCount
 )
 
-var fileNames = [fileCount]string{FileRootfs, FileScratch, FileVMState, FileMemory}
+var fileNames = [fileCount]string{FileRootfs, FileScratch, FileVMState, FileMemory, FileProject}
 
 // FileNames lists the four files.
-func FileNames() []string { return slices.Clone(fileNames[:]) }
+func FileNames() []string { return slices.Clone(fileNames[:projectID]) }
+
+// FileNames lists the template's files: the four, and FileProject if it has one.
+func (c *Config) FileNames() []string {
+	if c.hasProject() {
+		return slices.Clone(fileNames[:])
+	}
+	return FileNames()
+}
+
+func (c *Config) hasProject() bool { return c != nil && c.FormatVersion == versionWithProject }
 
 // fileID returns a file's number, or -1.
 func fileID(name string) int { return slices.Index(fileNames[:], name) }
@@ -42,17 +57,23 @@ type Bundle struct {
 	VMState string  `json:"vmstate"`
 	Rootfs  string  `json:"rootfs"`
 	Scratch string  `json:"scratch"`
+	// Project, unless it is empty, is a drive that the guest has mounted.
+	Project string `json:"project,omitempty"`
 }
 
 // BundleIn returns the bundle whose files are in dir, under their usual names.
 func BundleIn(dir string, config *Config) *Bundle {
-	return &Bundle{
+	b := &Bundle{
 		Config:  config,
 		Memory:  filepath.Join(dir, FileMemory),
 		VMState: filepath.Join(dir, FileVMState),
 		Rootfs:  filepath.Join(dir, FileRootfs),
 		Scratch: filepath.Join(dir, FileScratch),
 	}
+	if config.hasProject() {
+		b.Project = filepath.Join(dir, FileProject)
+	}
+	return b
 }
 
 // Path returns the path of the file with the given name, or "" if there is none.
@@ -66,11 +87,13 @@ func (b *Bundle) Path(name string) string {
 		return b.Rootfs
 	case FileScratch:
 		return b.Scratch
+	case FileProject:
+		return b.Project
 	}
 	return ""
 }
 
-// Extent is a run of pages in one of the four files.
+// Extent is a run of pages in one of the files.
 type Extent struct {
 	File  string `json:"file"`
 	Page  int64  `json:"page"`

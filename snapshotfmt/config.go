@@ -8,8 +8,13 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Version is the format version that this package writes.
+// Version is the format version that this package writes, unless a template has a
+// project drive.
 const Version = 1
+
+// versionWithProject adds FileProject, and nothing else. Hosts that would restore
+// such a template without the drive refuse it for its version.
+const versionWithProject = 2
 
 // Config describes a template: all that a host needs to decide whether it can
 // restore it, and to run commands in it afterwards.
@@ -30,12 +35,28 @@ type Config struct {
 	// SuggestedAllow is the egress that the author expects. It grants nothing.
 	SuggestedAllow []string   `json:"suggestedAllow,omitempty"`
 	Provenance     Provenance `json:"provenance"`
-	// Files identifies the four files by name, and so ties the memory to its
+	// Sandbox is set in the snapshot of a running sandbox.
+	Sandbox *Sandbox `json:"sandbox,omitempty"`
+	// Files identifies the files by name, and so ties the memory to its
 	// disks. Pack fills it in.
 	Files map[string]File `json:"files,omitempty"`
 }
 
-// File identifies the contents of one of the four files.
+// Sandbox says which sandbox a snapshot was taken of. It grants nothing.
+type Sandbox struct {
+	ID     string            `json:"id"`
+	Name   string            `json:"name,omitempty"`
+	Labels map[string]string `json:"labels,omitempty"`
+	// Paused says that the sandbox ended with this snapshot, to be resumed from it.
+	Paused bool `json:"paused,omitempty"`
+	// Project says that the guest has a project mounted.
+	Project         bool `json:"project,omitempty"`
+	ProjectWritable bool `json:"projectWritable,omitempty"`
+	// HoldsSecrets says that a secret's value was found, and stored all the same.
+	HoldsSecrets bool `json:"holdsSecrets,omitempty"`
+}
+
+// File identifies the contents of one of a template's files.
 type File struct {
 	Size int64 `json:"size"`
 	// Digest is taken over the hashes of the file's non-zero pages, so it is not
@@ -52,9 +73,10 @@ func ParseConfig(raw []byte) (*Config, error) {
 	}
 	var c Config
 	err := json.Unmarshal(raw, &c)
+	_, project := c.Files[FileProject]
 	switch {
-	case c.FormatVersion > Version: // before err, since a field's type may have changed
-		return nil, fmt.Errorf("%w %d: this release reads up to %d, so upgrade sbxkit", ErrVersion, c.FormatVersion, Version)
+	case c.FormatVersion > Version && (!c.hasProject() || !project): // before err, since a field's type may have changed
+		return nil, fmt.Errorf("%w %d: this release reads %d, and %d with a project drive, so upgrade sbxkit", ErrVersion, c.FormatVersion, Version, versionWithProject)
 	case err != nil:
 		return nil, corruptf("config: %v", err)
 	case c.FormatVersion < 1:
@@ -68,7 +90,7 @@ func ParseConfig(raw []byte) (*Config, error) {
 
 func (c *Config) checkFiles() error {
 	var data int64
-	for _, name := range FileNames() {
+	for _, name := range c.FileNames() {
 		f := c.Files[name]
 		if f.Size < 0 || f.Data < 0 || !isSHA256(f.Digest) {
 			return corruptf("the config does not describe the file %s", name)
@@ -190,6 +212,8 @@ type Provenance struct {
 	Kernel       string `json:"kernel,omitempty"`       // the guest kernel's release
 	KernelDigest string `json:"kernelDigest,omitempty"`
 	Tool         string `json:"tool,omitempty"` // sbxkit's version
+	// Base is the digest of the template that was restored to make this one.
+	Base string `json:"base,omitempty"`
 	// Inputs is a digest of everything that went into the build.
 	Inputs string `json:"inputs,omitempty"`
 }

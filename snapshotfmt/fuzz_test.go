@@ -40,7 +40,7 @@ func (s *smallBlobs) PutBlob(_ context.Context, desc ocispec.Descriptor, open fu
 
 func fuzzSeed(f testing.TB) (raw []byte, m *Manifest, blobs *smallBlobs) {
 	bundle, blobs := BundleIn(f.TempDir(), &Config{Name: "fuzz"}), new(smallBlobs)
-	for _, name := range fileNames {
+	for _, name := range FileNames() {
 		if err := os.WriteFile(bundle.Path(name), bytes.Repeat([]byte(name), 2000), 0o600); err != nil {
 			f.Fatal(err)
 		}
@@ -80,7 +80,7 @@ func FuzzConfig(f *testing.F) {
 		if err != nil {
 			return
 		}
-		for _, name := range fileNames {
+		for _, name := range FileNames() {
 			if len(rawDigest(config.Files[name])) != sha256.Size {
 				t.Errorf("accepted %+v", config.Files[name])
 			}

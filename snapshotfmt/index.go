@@ -109,6 +109,25 @@ func (ix *index) allPieces(file int) iter.Seq2[int, piece] {
 	return ix.pieces(file, 0, maxFileSize/PageSize)
 }
 
+// storedPage is a page of a file, and where it is stored.
+type storedPage struct {
+	page, slot uint32
+	frame      int
+}
+
+// allPages yields the non-zero pages of a file, in order.
+func (ix *index) allPages(file int) iter.Seq[storedPage] {
+	return func(yield func(storedPage) bool) {
+		for i, pc := range ix.allPieces(file) {
+			for n := range uint32(pc.count) {
+				if !yield(storedPage{pc.page + n, ix.frames[i].slot + uint32(pc.start) + n, i}) {
+					return
+				}
+			}
+		}
+	}
+}
+
 // withRestoreFiles puts before hot the two files that any restore needs whole.
 func withRestoreFiles(hot HotSet) HotSet {
 	const whole = maxFileSize / PageSize

@@ -11,14 +11,15 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-const indexMagic = "SBXI\x01"
+// indexMagic is followed by the format's version, as a byte.
+const indexMagic = "SBXI"
 
 // encode writes the index a column at a time, since like values compress
 // better together, and a cold start waits for all of it.
 func (ix *index) encode(config *Config) []byte {
-	out := []byte(indexMagic)
+	out, names := append([]byte(indexMagic), byte(config.FormatVersion)), config.FileNames()
 	put := func(n int64) { out = binary.AppendUvarint(out, uint64(n)) }
-	for _, name := range fileNames {
+	for _, name := range names {
 		out = append(out, rawDigest(config.Files[name])...)
 	}
 	put(int64(len(ix.packs)))
@@ -37,7 +38,7 @@ func (ix *index) encode(config *Config) []byte {
 	for _, f := range ix.frames {
 		out = append(out, f.sum[:]...)
 	}
-	for _, extents := range ix.files {
+	for _, extents := range ix.files[:len(names)] {
 		put(int64(len(extents)))
 		var page, slot int64
 		for _, e := range extents {
@@ -53,7 +54,7 @@ func (ix *index) encode(config *Config) []byte {
 	put(int64(len(ix.hot) + len(ix.nearby)))
 	for kind, set := range []HotSet{ix.hot, ix.nearby} {
 		for _, e := range set {
-			put(int64(kind*fileCount + fileID(e.File)))
+			put(int64(kind*len(names) + fileID(e.File)))
 			put(e.Page)
 			put(e.Count)
 		}
@@ -76,18 +77,18 @@ type indexDecoder struct {
 
 // decodeIndex checks everything that the rest of the package relies on.
 func decodeIndex(data []byte, m *Manifest) (*index, error) {
-	d := &indexDecoder{data: data}
-	if string(d.bytes(len(indexMagic))) != indexMagic {
+	d, names := &indexDecoder{data: data}, m.Template.FileNames()
+	if !bytes.Equal(d.bytes(len(indexMagic)+1), append([]byte(indexMagic), byte(m.Template.FormatVersion))) {
 		return nil, corruptf("it is not an index")
 	}
-	for _, name := range fileNames {
+	for _, name := range names {
 		if !bytes.Equal(d.bytes(sha256.Size), rawDigest(m.Template.Files[name])) {
 			d.failf("it is for another build's %s than %s", name, m.Template.Files[name].Digest)
 		}
 	}
 	d.packs(m)
 	room := int64(maxExtents)
-	for id, name := range fileNames {
+	for id, name := range names {
 		d.ix.files[id] = d.extents(name, m.Template.Files[name], room)
 		room -= int64(len(d.ix.files[id]))
 	}
@@ -148,10 +149,11 @@ func (d *indexDecoder) extents(name string, file File, room int64) []extent {
 
 func (d *indexDecoder) hotSet(config *Config) {
 	sets := []*HotSet{&d.ix.hot, &d.ix.nearby}
+	files := int64(len(config.FileNames()))
 	var total int64
 	for range d.count("hot extents", maxHotExtents) {
-		code := d.number("a hot extent's file", 0, 2*fileCount-1)
-		set, name := sets[code/fileCount], fileNames[code%fileCount]
+		code := d.number("a hot extent's file", 0, 2*files-1)
+		set, name := sets[code/files], fileNames[code%files]
 		pages := pagesIn(config.Files[name].Size)
 		page := d.number("a hot extent's page", 0, pages)
 		count := d.number("a hot extent's length", 1, pages-page)

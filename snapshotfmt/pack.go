@@ -43,51 +43,74 @@ func Pack(ctx context.Context, bundle *Bundle, sink Sink, opts PackOptions) (*Pa
 	if bundle.Config == nil {
 		return nil, errors.New("packing: the bundle has no config")
 	}
-	var files [fileCount]*scannedFile
-	for id, name := range fileNames {
-		f, err := scanFile(ctx, name, bundle.Path(name))
-		if err != nil {
-			return nil, err
-		}
-		defer f.Close()
-		files[id] = f
-	}
 	p := &packer{sink: sink, opts: opts}
-	if err := p.makeConfig(*bundle.Config, files); err != nil {
+	defer p.close()
+	if err := p.scan(ctx, bundle, FileNames()...); err != nil {
 		return nil, err
 	}
-	if err := p.writePacks(ctx, files); err != nil {
+	if err := p.makeConfig(*bundle.Config); err != nil {
 		return nil, err
 	}
-	for _, f := range files {
-		if err := f.unchanged(); err != nil {
-			return nil, err
-		}
+	plan := newPlan(p.files)
+	plan.markHot(withRestoreFiles(opts.Hot))
+	plan.nearby = plan.chooseNearby(opts.Hot)
+	plan.markHot(plan.nearby)
+	if opts.Base != nil {
+		p.adoptPacks(plan, opts.Base, plan.inherit(opts.Base))
+	}
+	if err := p.writePacks(ctx, plan); err != nil {
+		return nil, err
 	}
 	return p.finish(ctx)
+}
+
+// scan hashes the named files of a bundle, and its project drive if it has one.
+func (p *packer) scan(ctx context.Context, bundle *Bundle, names ...string) (err error) {
+	if p.files[projectID] = new(scannedFile); bundle.Project != "" {
+		names = append(names, FileProject)
+	}
+	for _, name := range names {
+		if p.files[fileID(name)], err = scanFile(ctx, name, bundle.Path(name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *packer) close() {
+	for _, f := range p.files {
+		if f != nil && f.File != nil {
+			f.Close()
+		}
+	}
 }
 
 type packer struct {
 	sink Sink
 	opts PackOptions
 
+	files     [fileCount]*scannedFile // the project's is empty if there is none
 	config    *Config
 	rawConfig []byte
 	ix        index
 	layers    []ocispec.Descriptor // each pack, then its hashes
 	inherited int                  // how many of the first layers are
+	inventory ocispec.Descriptor   // one that is stored already, if any
 }
 
-func (p *packer) makeConfig(config Config, files [fileCount]*scannedFile) (err error) {
+func (p *packer) makeConfig(config Config) (err error) {
 	recorded := config.Files
 	config.FormatVersion, config.Files = Version, make(map[string]File)
-	for id, name := range fileNames {
+	if p.files[projectID].File != nil {
+		config.FormatVersion = versionWithProject
+	}
+	for id, name := range config.FileNames() {
 		if want, ok := recorded[name]; ok {
-			if err := files[id].matches(name, want); err != nil {
+			if err := p.files[id].matches(name, want); err != nil {
 				return err
 			}
 		}
-		config.Files[name] = files[id].identity()
+		config.Files[name] = p.files[id].identity()
 	}
 	if p.rawConfig, err = json.Marshal(config); err != nil {
 		return fmt.Errorf("encoding the config: %w", err)
@@ -98,11 +121,7 @@ func (p *packer) makeConfig(config Config, files [fileCount]*scannedFile) (err e
 	return checkHotSet(p.opts.Hot, p.config)
 }
 
-func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) error {
-	plan := newPlan(files, p.opts.Hot)
-	if base := p.opts.Base; base != nil {
-		p.adoptPacks(plan, base, plan.inherit(base))
-	}
+func (p *packer) writePacks(ctx context.Context, plan *plan) error {
 	plan.ids = nil // the largest thing on the heap, and done with
 
 	w := &packWriter{
@@ -115,7 +134,10 @@ func (p *packer) writePacks(ctx context.Context, files [fileCount]*scannedFile) 
 	for _, pair := range w.layers[p.inherited/2 : len(p.ix.packs)] {
 		p.layers = append(p.layers, pair[:]...)
 	}
-	for file := range fileCount {
+	for file, f := range p.files {
+		if err := f.unchanged(); err != nil {
+			return err
+		}
 		p.ix.files[file] = plan.extents(file)
 	}
 	p.ix.hot, p.ix.nearby = p.opts.Hot, plan.nearby
@@ -161,6 +183,8 @@ func (p *packer) finish(ctx context.Context) (*Packed, error) {
 			return nil, err
 		}
 		layers = append(layers, desc)
+	} else if p.inventory.Size > 0 {
+		layers = append(layers, p.inventory)
 	}
 	raw, err := encodeManifest(p.config, p.rawConfig, layers)
 	if err != nil {

@@ -54,11 +54,15 @@ type frameJob struct {
 	done        chan struct{}
 }
 
+func newFrameEncoder() (*zstd.Encoder, error) {
+	return zstd.NewWriter(nil, zstd.WithEncoderConcurrency(min(runtime.GOMAXPROCS(0), mostWorkers)), zstd.WithEncoderCRC(false),
+		zstd.WithWindowSize(framePages*PageSize))
+}
+
 // write stores the streams as new packs, and gives their contents slots.
 func (w *packWriter) write(ctx context.Context, streams [][]uint32) error {
 	workers := min(runtime.GOMAXPROCS(0), mostWorkers)
-	enc, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(workers), zstd.WithEncoderCRC(false),
-		zstd.WithWindowSize(framePages*PageSize))
+	enc, err := newFrameEncoder()
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ type content struct {
 	stable bool
 }
 
-func newPlan(files [fileCount]*scannedFile, hot HotSet) *plan {
+func newPlan(files [fileCount]*scannedFile) *plan {
 	pages := 0
 	for _, f := range files {
 		pages += len(f.pages)
@@ -48,13 +48,6 @@ func newPlan(files [fileCount]*scannedFile, hot HotSet) *plan {
 			}
 			p.pageIDs[file][position] = id
 		}
-	}
-	for _, e := range withRestoreFiles(hot) {
-		p.markHot(e)
-	}
-	p.nearby = p.chooseNearby(hot)
-	for _, e := range p.nearby {
-		p.markHot(e)
 	}
 	return p
 }
@@ -73,11 +66,13 @@ func (p *plan) contentsOf(e Extent) iter.Seq2[int64, uint32] {
 	}
 }
 
-func (p *plan) markHot(e Extent) {
-	for _, id := range p.contentsOf(e) {
-		if !p.contents[id].hot {
-			p.contents[id].hot = true
-			p.hot = append(p.hot, id)
+func (p *plan) markHot(set HotSet) {
+	for _, e := range set {
+		for _, id := range p.contentsOf(e) {
+			if !p.contents[id].hot {
+				p.contents[id].hot = true
+				p.hot = append(p.hot, id)
+			}
 		}
 	}
 }
@@ -154,8 +149,13 @@ func (p *plan) read(ids []uint32, buf []byte) error {
 				break
 			}
 		}
-		if err := readPages(file.File, file.info.Size(), page, buf[:n*PageSize]); err != nil {
+		if err := readPages(file, file.size, page, buf[:n*PageSize]); err != nil {
 			return err
+		}
+		for i := 0; i < n && file.data != nil; i++ {
+			if hashPage(buf[i*PageSize:][:PageSize]) != p.hash(ids[i]) {
+				return corruptf("page %d of %s does not match its hash", page+int64(i), file.Name())
+			}
 		}
 		ids, buf = ids[n:], buf[n*PageSize:]
 	}

@@ -15,6 +15,7 @@ type Stats struct {
 	Scratch   int64 `json:"scratch"`
 	VMState   int64 `json:"vmstate"`
 	Memory    int64 `json:"memory"`
+	Project   int64 `json:"project,omitempty"`
 	Unused    int64 `json:"unused"` // in inherited packs
 	Index     int64 `json:"index"`  // with the config
 	Hashes    int64 `json:"hashes"`
@@ -48,7 +49,7 @@ func (ix *index) stats(m *Manifest) Stats {
 	s.New = s.Total - s.Inherited
 
 	owners := ix.owners()
-	shares := [fileCount + 1]*int64{&s.Rootfs, &s.Scratch, &s.VMState, &s.Memory, &s.Unused}
+	shares := [fileCount + 1]*int64{&s.Rootfs, &s.Scratch, &s.VMState, &s.Memory, &s.Project, &s.Unused}
 	for i := range ix.frames {
 		f := &ix.frames[i]
 		for n := range int(f.pages) {

@@ -45,7 +45,7 @@ type Journal interface {
 	io.WriterAt
 }
 
-// Unpack writes the template's four files, sparse, into an existing directory.
+// Unpack writes the template's files, sparse, into an existing directory.
 // After an error they are incomplete.
 func (t *Template) Unpack(ctx context.Context, dir string, opts UnpackOptions) (*Bundle, error) {
 	u, err := t.NewUnpacker(ctx, dir, opts)
@@ -120,7 +120,7 @@ func (t *Template) NewUnpacker(ctx context.Context, dir string, opts UnpackOptio
 }
 
 func (u *Unpacker) open(ctx context.Context, dir string) error {
-	for file, name := range fileNames {
+	for file, name := range u.template.Config.FileNames() {
 		var err error
 		if path := filepath.Join(dir, name); u.have[file] {
 			err = u.openLocal(path, u.template, u.ix, file)
@@ -133,7 +133,7 @@ func (u *Unpacker) open(ctx context.Context, dir string) error {
 	}
 	for _, seed := range u.opts.Seeds {
 		ix, err := seed.Template.index(ctx)
-		for file := 0; file < fileCount && err == nil; file++ {
+		for file := 0; file < len(seed.Template.Config.FileNames()) && err == nil; file++ {
 			err = u.openLocal(seed.Bundle.Path(fileNames[file]), seed.Template, ix, file)
 		}
 		if err != nil {

@@ -59,6 +59,8 @@ type Lease struct {
 	Downloaded int64
 	// HotFile is for prefetch.Hot.
 	HotFile string
+	// Dir holds HotFile, ManifestFile and IndexFile.
+	Dir string
 	// SpareDir is where spare copies of the scratch disk are kept.
 	SpareDir string
 	// Hold keeps the template from eviction while any copy of it is open.
@@ -223,7 +225,7 @@ func Choose(variants []registry.Variant, accept func(snapshotfmt.Platform) error
 func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 	lease := &Lease{
 		Bundle: *e.bundle(), Digest: string(e.manifest.Digest),
-		HotFile: e.path(hotFile), SpareDir: e.path(spareDir), Hold: e.hold,
+		Dir: e.dir, HotFile: e.path(hotFile), SpareDir: e.path(spareDir), Hold: e.hold,
 	}
 	if previous := a.cache.recall(a.ref); a.ref.Digest == "" && previous != e.manifest.Digest {
 		lease.Previous = string(previous)
@@ -259,6 +261,9 @@ func (a *acquisition) remember(e *entry) error {
 }
 
 func (a *acquisition) fetch(ctx context.Context, e *entry, lease *Lease) (err error) {
+	if lease.Cached, err = e.assemble(ctx, a.opts.Log); err != nil || lease.Cached {
+		return err
+	}
 	if a.opts.Offline {
 		return ErrNotCached
 	}

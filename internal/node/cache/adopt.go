@@ -16,14 +16,14 @@ import (
 // as ref, so that it needs no pull. They are linked where that is possible, and
 // must never be written to again.
 func (c *Cache) Adopt(ctx context.Context, ref registry.Ref, manifest []byte, bundle *snapshotfmt.Bundle) error {
-	if err := c.adopt(ctx, ref, manifest, bundle); err != nil {
+	if err := c.adopt(ctx, ref, manifest, func(e *entry) error { return e.take(bundle) }); err != nil {
 		return fmt.Errorf("caching %s: %w", ref, err)
 	}
 	return nil
 }
 
-func (c *Cache) adopt(ctx context.Context, ref registry.Ref, manifest []byte, bundle *snapshotfmt.Bundle) error {
-	store, err := registry.Open(ctx, ref, c.config.Registry(c.dirs, nil))
+func (c *Cache) adopt(ctx context.Context, ref registry.Ref, manifest []byte, take func(*entry) error) error {
+	store, err := registry.Open(ctx, ref, c.config.Registry(c.dirs, logging.Discard))
 	if err != nil {
 		return err
 	}
@@ -39,7 +39,7 @@ func (c *Cache) adopt(ctx context.Context, ref registry.Ref, manifest []byte, bu
 	if err := e.writeHot(ctx, template); err != nil {
 		return err
 	}
-	if err := e.locked(ctx, func() error { return e.take(bundle) }); err != nil {
+	if err := e.locked(ctx, func() error { return take(e) }); err != nil {
 		return err
 	}
 	previous := c.recall(ref)
@@ -52,7 +52,11 @@ func (c *Cache) adopt(ctx context.Context, ref registry.Ref, manifest []byte, bu
 			return err
 		}
 	}
-	e.afterPull(logging.Discard)
+	if e.whole() {
+		e.afterPull(logging.Discard)
+	} else {
+		c.trim(logging.Discard)
+	}
 	return nil
 }
 
@@ -63,7 +67,7 @@ func (e *entry) take(bundle *snapshotfmt.Bundle) error {
 	if err := e.empty(); err != nil {
 		return err
 	}
-	for _, name := range snapshotfmt.FileNames() {
+	for _, name := range e.files() {
 		from, to := bundle.Path(name), e.path(name)
 		if info, err := os.Lstat(from); err == nil && info.Mode().IsRegular() && os.Link(from, to) == nil {
 			continue

@@ -28,7 +28,7 @@ func (e *entry) borrow(allowed func(*entry) bool) (shared []string, seeds []dige
 			continue
 		}
 		if other.whole() && allowed(other) {
-			for _, name := range snapshotfmt.FileNames() {
+			for _, name := range e.files() {
 				same := other.manifest.Template.Files[name] == e.manifest.Template.Files[name]
 				if same && !slices.Contains(shared, name) && os.Link(other.path(name), e.path(name)) == nil {
 					shared = append(shared, name)

@@ -58,7 +58,7 @@ func (e *entry) prepare(ctx context.Context, reuse func(*entry) bool) error {
 		if reuse != nil {
 			p.Shared, p.Seeds = e.borrow(reuse)
 		}
-		for _, name := range append(snapshotfmt.FileNames(), journalFile) {
+		for _, name := range append(e.files(), journalFile) {
 			f, err := os.OpenFile(e.path(name), os.O_RDONLY|os.O_CREATE, fileMode)
 			if err != nil {
 				return err
@@ -83,7 +83,7 @@ func (e *entry) hasFiles() bool {
 const fileMode = 0o644
 
 func (e *entry) openToVMMs() error {
-	for _, name := range snapshotfmt.FileNames() {
+	for _, name := range e.files() {
 		if err := os.Chmod(e.path(name), fileMode); err != nil {
 			return err
 		}
@@ -105,7 +105,7 @@ func (e *entry) startDownload(ctx context.Context, store registry.Store, opts sn
 	err = e.locked(ctx, func() (err error) {
 		switch {
 		case e.whole():
-			opts.Have = snapshotfmt.FileNames()
+			opts.Have = e.files()
 		case !readJSON(e.path(planFile), &d.plan):
 			return errStartAgain
 		default:

@@ -18,10 +18,16 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// What an entry's directory holds, besides the template's four files.
+// What a snapshot of a sandbox needs from its template's directory, besides the
+// template's files. HashesFile is there once a snapshot has been taken.
 const (
-	manifestFile  = "manifest.json"
-	indexFile     = "index"
+	ManifestFile = "manifest.json"
+	IndexFile    = "index"
+	HashesFile   = "hashes"
+)
+
+// What else an entry's directory holds.
+const (
 	hotFile       = "hot"
 	wholeFile     = "whole.json" // exists once the four files are complete
 	planFile      = "plan.json"  // exists until then, with the journal
@@ -46,6 +52,8 @@ func (e *entry) path(elem ...string) string { return filepath.Join(e.dir, filepa
 
 func (e *entry) bundle() *snapshotfmt.Bundle { return snapshotfmt.BundleIn(e.dir, e.manifest.Template) }
 
+func (e *entry) files() []string { return e.manifest.Template.FileNames() }
+
 func (e *entry) close() { e.hold.Close() }
 
 // openEntry returns an error that wraps os.ErrNotExist if there is none, or if
@@ -56,7 +64,7 @@ func (c *Cache) openEntry(d digest.Digest) (*entry, error) {
 	if e.hold, err = flock.Open(e.dir, flock.Shared); err != nil {
 		return nil, err
 	}
-	if e.raw, err = os.ReadFile(e.path(manifestFile)); err == nil {
+	if e.raw, err = os.ReadFile(e.path(ManifestFile)); err == nil {
 		if e.manifest, err = snapshotfmt.ParseManifest(e.raw); err != nil || e.manifest.Digest != d {
 			err = fmt.Errorf("the manifest in %s is damaged: %w", e.dir, os.ErrNotExist)
 		}
@@ -87,7 +95,7 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 			return nil, err
 		}
 	}
-	if err := atomicfile.WriteUnflushed(e.path(manifestFile), raw); err != nil {
+	if err := atomicfile.WriteUnflushed(e.path(ManifestFile), raw); err != nil {
 		e.close()
 		return nil, err
 	}
@@ -95,7 +103,7 @@ func (c *Cache) createEntry(raw []byte) (*entry, error) {
 }
 
 // touch records a use, for eviction's order.
-func (e *entry) touch() { _ = os.Chtimes(e.path(manifestFile), time.Time{}, time.Now()) }
+func (e *entry) touch() { _ = os.Chtimes(e.path(ManifestFile), time.Time{}, time.Now()) }
 
 // wholeState vouches for the four files without a read of them.
 type wholeState struct {
@@ -115,9 +123,11 @@ type stamp struct {
 	Modified int64  `json:"modified"`
 }
 
-func (e *entry) stamps() (map[string]stamp, error) {
+func (e *entry) stamps() (map[string]stamp, error) { return e.stampsOf(e.files()) }
+
+func (e *entry) stampsOf(names []string) (map[string]stamp, error) {
 	stamps := make(map[string]stamp)
-	for _, name := range snapshotfmt.FileNames() {
+	for _, name := range names {
 		info, err := os.Stat(e.path(name))
 		if err != nil {
 			return nil, err
@@ -181,7 +191,7 @@ func (e *entry) markWhole(state wholeState) (err error) {
 }
 
 func (e *entry) flush() error {
-	for _, name := range append(snapshotfmt.FileNames(), manifestFile) {
+	for _, name := range append(e.files(), ManifestFile) {
 		f, err := os.Open(e.path(name))
 		if err != nil {
 			return err
@@ -210,7 +220,7 @@ func (e *entry) makeDurable(ctx context.Context) error {
 // empty unlinks the files, so sandboxes that run on them are not disturbed. It
 // needs the state lock.
 func (e *entry) empty() error {
-	return e.remove(append([]string{wholeFile, planFile, journalFile, spareDir}, snapshotfmt.FileNames()...)...)
+	return e.remove(append([]string{wholeFile, planFile, journalFile, spareDir, captureFile, baseFile, pagesFile}, e.files()...)...)
 }
 
 func (e *entry) remove(names ...string) error {

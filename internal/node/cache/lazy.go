@@ -88,7 +88,7 @@ func (a *acquisition) pruned(ctx context.Context, e *entry) bool {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	opts := a.cache.config.Registry(a.cache.dirs, nil)
+	opts := a.cache.config.Registry(a.cache.dirs, logging.Discard)
 	opts.Attempts = 1
 	store, err := registry.Open(ctx, a.ref, opts)
 	if err == nil {

@@ -62,7 +62,7 @@ func (info *Info) read(dir string) bool {
 	if info.InUse = err != nil; !info.InUse {
 		probe.Close()
 	}
-	raw, _ := os.ReadFile(filepath.Join(dir, manifestFile))
+	raw, _ := os.ReadFile(filepath.Join(dir, ManifestFile))
 	if m, err := snapshotfmt.ParseManifest(raw); err == nil {
 		info.Name = m.Template.Name
 	}
@@ -74,7 +74,7 @@ func (info *Info) read(dir string) bool {
 		info.files[stat.Ino] = stat.Blocks * 512
 		info.Size += stat.Blocks * 512
 		switch path {
-		case filepath.Join(dir, manifestFile):
+		case filepath.Join(dir, ManifestFile):
 			info.LastUsed = file.ModTime()
 		case filepath.Join(dir, wholeFile):
 			info.Whole = true

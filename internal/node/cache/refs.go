@@ -108,3 +108,8 @@ func (opts *Options) trusts(e *entry) bool {
 	}
 	return len(opts.Keys) == 0
 }
+
+// Forget makes the next use of ref ask its store.
+func (c *Cache) Forget(ref registry.Ref) error {
+	return os.RemoveAll(c.path(refsDir, fileNameFor(ref.String())))
+}

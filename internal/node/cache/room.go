@@ -68,7 +68,7 @@ func (e *entry) reserve(ctx context.Context) (*os.File, error) {
 				units.FormatSize(need), e.cache.dirs.Cache, units.FormatSize(free), e.makeRoom(free)), errNoRoom)
 		}
 	}
-	return flock.Open(e.path(manifestFile), flock.Shared)
+	return flock.Open(e.path(ManifestFile), flock.Shared)
 }
 
 // errNoRoom is a full disk that has been explained.
@@ -77,7 +77,7 @@ var errNoRoom = fmt.Errorf("%w", syscall.ENOSPC)
 func (e *entry) promisedToOthers() (promised int64) {
 	digests, _ := e.cache.digests() // with none, nothing is promised
 	for _, d := range digests {
-		probe, err := flock.Open(e.cache.path(entriesDir, d.Encoded(), manifestFile), flock.TryExclusive)
+		probe, err := flock.Open(e.cache.path(entriesDir, d.Encoded(), ManifestFile), flock.TryExclusive)
 		if err == nil {
 			probe.Close()
 		} else if d != e.manifest.Digest {

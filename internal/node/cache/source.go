@@ -53,7 +53,7 @@ func (s *source) readStore(ctx context.Context, d digest.Digest, offset, length 
 }
 
 func (s *source) index(ctx context.Context, d digest.Digest, size int64) ([]byte, error) {
-	path := s.entry.path(indexFile)
+	path := s.entry.path(IndexFile)
 	if data, err := os.ReadFile(path); err == nil && digest.FromBytes(data) == d {
 		return data, nil
 	}

@@ -41,6 +41,9 @@ type mounted struct {
 // scratch disk are read whole, so they stay plain files.
 func through(dir string, bundle snapshotfmt.Bundle) snapshotfmt.Bundle {
 	bundle.Memory, bundle.Rootfs = filepath.Join(dir, snapshotfmt.FileMemory), filepath.Join(dir, snapshotfmt.FileRootfs)
+	if bundle.Project != "" {
+		bundle.Project = filepath.Join(dir, snapshotfmt.FileProject)
+	}
 	return bundle
 }
 
@@ -52,7 +55,10 @@ func mount(dir string, bundle *snapshotfmt.Bundle, before beforeRead) (_ *mounte
 		}
 	}()
 	var files []File
-	for _, name := range []string{snapshotfmt.FileMemory, snapshotfmt.FileRootfs} {
+	for _, name := range []string{snapshotfmt.FileMemory, snapshotfmt.FileRootfs, snapshotfmt.FileProject} {
+		if bundle.Path(name) == "" {
+			continue
+		}
 		f, err := os.Open(bundle.Path(name))
 		if err != nil {
 			return nil, err

@@ -96,11 +96,22 @@ func (v *View) make(ctx context.Context, spec *Spec, canServe func() error) erro
 		if !errors.Is(err, lazyfs.ErrUnavailable) {
 			return err
 		}
-		if err := sparse.Copy(v.Path, spec.Base); err != nil {
-			return err
-		}
+		return Flatten(ctx, v.Path, spec.Base, spec.Pages, spec.Changed)
 	}
 	return patch(ctx, v.Path, pages, spec.Changed)
+}
+
+// Flatten writes the memory as a plain file, which it leaves incomplete if it fails.
+func Flatten(ctx context.Context, path, base, pages string, changed []sparse.Range) error {
+	top, err := os.Open(pages)
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	if err := sparse.Copy(path, base); err != nil {
+		return err
+	}
+	return patch(ctx, path, top, changed)
 }
 
 // patch writes through the page cache, where the VMMs will look.

@@ -114,7 +114,7 @@ func readAhead(fd int, offset, length int64) {
 
 // All is Hot for every byte of a bundle's files.
 func All(ctx context.Context, bundle snapshotfmt.Bundle) {
-	for _, name := range snapshotfmt.FileNames() {
+	for _, name := range bundle.Config.FileNames() {
 		f, err := os.Open(bundle.Path(name))
 		if err != nil {
 			continue

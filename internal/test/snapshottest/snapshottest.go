@@ -134,7 +134,10 @@ func Noise(seed, stream uint64, size int) []byte {
 // RequireSameFiles fails the test unless two bundles hold the same bytes.
 func RequireSameFiles(t testing.TB, got, want *snapshotfmt.Bundle) {
 	t.Helper()
-	for _, name := range snapshotfmt.FileNames() {
+	for _, name := range append(snapshotfmt.FileNames(), snapshotfmt.FileProject) {
+		if got.Path(name) == "" && want.Path(name) == "" {
+			continue
+		}
 		a, err := os.ReadFile(got.Path(name))
 		check(t, err)
 		b, err := os.ReadFile(want.Path(name))

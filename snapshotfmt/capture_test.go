@@ -1,0 +1,54 @@
+package snapshotfmt_test
+
+import (
+	"os"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
+)
+
+func TestCapturesOfCapturesPassTheLimitOnPacks(t *testing.T) {
+	const depth, size = 132, snapshotfmt.PageSize
+	tpl := snapshottest.New(t, snapshottest.Options{Pages: depth})
+	template, files := tpl.Open(t), *tpl.Bundle
+	memory := must(os.OpenFile(files.Memory, os.O_WRONLY, 0))
+	defer memory.Close()
+	for page := range int64(depth) { // each leaves a pack that all later ones need
+		files.Config = template.Config
+		must(memory.WriteAt(snapshottest.Noise(uint64(page), 20, size), page*size))
+		// The template's file has that page too early, but only its other pages may be read.
+		packed := must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
+			Config: template.Config, Template: &files, VMState: files.VMState, Scratch: files.Scratch,
+			Pages: files.Memory, Changed: []snapshotfmt.Extent{{File: snapshotfmt.FileMemory, Page: page, Count: 1}},
+		}, tpl.Store, snapshotfmt.CaptureOptions{Base: must(template.LoadBase(t.Context()))}))
+		if packed.Stats.New > 8*size {
+			t.Fatalf("at depth %d: %+v", page, packed.Stats)
+		}
+		template = must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest))
+	}
+	unpacked := must(template.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
+	snapshottest.RequireSameFiles(t, unpacked, &files)
+	check(unpacked.Verify(t.Context()))
+}
+
+func TestCaptureThatNamesPagesItLacksIsRefused(t *testing.T) {
+	tpl := snapshottest.New(t, snapshottest.Options{Pages: 16})
+	template, files := tpl.Open(t), *tpl.Bundle
+	files.Config = template.Config
+	memory := func(page, count int64) snapshotfmt.Extent {
+		return snapshotfmt.Extent{File: snapshotfmt.FileMemory, Page: page, Count: count}
+	}
+	for _, changed := range [][]snapshotfmt.Extent{
+		{memory(15, 2)}, {memory(-1, 2)}, {memory(0, 0)}, {memory(1<<52, 1)}, {memory(1, 1), memory(0, 1)}, {memory(0, 3)},
+		{{File: snapshotfmt.FileRootfs, Count: 1}},
+	} {
+		capture := &snapshotfmt.Capture{
+			Config: files.Config, Template: &files, VMState: files.VMState, Scratch: files.Scratch,
+			Pages: files.VMState, Changed: changed, // under two pages
+		}
+		if _, err := snapshotfmt.PackCapture(t.Context(), capture, tpl.Store, snapshotfmt.CaptureOptions{}); err == nil {
+			t.Errorf("%v was packed", changed)
+		}
+	}
+}
