@@ -108,7 +108,7 @@ func (j *job) acquire(ctx context.Context, opts ImageOptions) (spec launch.Spec,
 	if err != nil {
 		return spec, nil, err
 	}
-	overrides := platform.Overrides{AllowEmulated: opts.AllowEmulated || config.AllowEmulated, AllowOtherHost: opts.AllowOtherHost || config.AllowOtherHost}
+	overrides := platform.Overrides{AllowEmulated: opts.AllowEmulated || config.AllowEmulated, AllowOtherHost: opts.AllowOtherHost || config.AllowOtherHost, Jail: config.Jail}
 	bar := j.bar("downloading")
 	defer bar.Finish()
 	lease, err = cache.Open(j.dirs, config).Acquire(ctx, j.result.Ref, cache.Options{

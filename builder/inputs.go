@@ -48,7 +48,7 @@ func (b *build) chooseVMM() error {
 	if err != nil {
 		return err
 	}
-	b.driver, b.cpuTemplate = choice.Driver, b.recipe.CPUTemplate
+	b.driver, b.cpuTemplate = platform.Jailed(choice.Driver, b.stores.config.Jail), b.recipe.CPUTemplate
 	info := b.driver.Info()
 	if choice.FellBack && isSet(b.opts.Push) {
 		return invalidf("Firecracker cannot run here (%s), and hosts that run it refuse what QEMU builds: to push such a template anyway, add --vmm qemu", choice.Reason)
@@ -63,7 +63,20 @@ func (b *build) chooseVMM() error {
 		b.warn("cpu_template is for Firecracker, so this build ignores it")
 		b.cpuTemplate = ""
 	}
-	b.platform, err = platform.Describe(b.driver, nil, b.cpuTemplate)
+	if err := b.describePlatform(nil); err != nil {
+		return err
+	}
+	if warning := platform.TemplateWarning(b.platform); warning != "" {
+		b.warn("%s", warning)
+	}
+	return mark(platform.CheckTemplate(b.platform), ErrInvalid)
+}
+
+// describePlatform notes what the template is tied to. guestCPUInfo is nil before the boot.
+func (b *build) describePlatform(guestCPUInfo []byte) (err error) {
+	if b.platform, err = platform.Describe(b.driver, guestCPUInfo, b.cpuTemplate); b.cpuTemplate != "" {
+		b.platform.CPUModels = b.recipe.CPUModels
+	}
 	return err
 }
 

@@ -73,6 +73,7 @@ func (j *job) verify(ctx context.Context, ref registry.Ref, opts VerifyOptions, 
 	j.openLog()
 	var lease *cache.Lease
 	var driver vmm.Driver
+	overrides.Jail = j.stores.config.Jail
 	err := j.stage(ctx, "pull", longStage, func(ctx context.Context, stage *Stage) (err error) {
 		lease, err = j.pull(ctx, ref, opts, func(p snapshotfmt.Platform) (err error) {
 			driver, err = platform.Match(j.dirs, p, overrides)

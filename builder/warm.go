@@ -11,7 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/base/version"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
-	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -43,6 +42,7 @@ func (b *build) warmUp(ctx context.Context) error {
 			return err
 		}
 		taken := b.bundle.Config
+		taken.Platform.CPUModels = b.platform.CPUModels
 		v.config.Platform, v.config.Machine, v.config.Agent = taken.Platform, taken.Machine, taken.Agent
 		v.config.Created = time.Now().UTC()
 		b.bundle.Config, b.platform = v.config, taken.Platform
@@ -101,7 +101,7 @@ func (b *build) prepare(ctx context.Context, v vm) error {
 func (b *build) gateGuestCPU(ctx context.Context, v vm) error {
 	cpuInfo, err := v.ReadFile(ctx, "/proc/cpuinfo", 1<<20)
 	if err == nil {
-		b.platform, err = platform.Describe(b.driver, cpuInfo, b.cpuTemplate)
+		err = b.describePlatform(cpuInfo)
 	}
 	if err != nil {
 		return err

@@ -69,6 +69,7 @@ func Open(opts Options) (*Host, error) {
 	h.overrides = platform.Overrides{
 		AllowEmulated:  opts.AllowEmulated || h.config.AllowEmulated,
 		AllowOtherHost: opts.AllowOtherHost || h.config.AllowOtherHost,
+		Jail:           h.config.Jail,
 	}
 	h.cache = cache.Open(h.dirs, h.config)
 	return h, nil

@@ -77,6 +77,11 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 		return err
 	}
 	lease, err := h.cache.Acquire(ctx, parsed, opts)
+	if err == nil {
+		if caution := platform.Caution(driver.Info()); caution != nil {
+			h.log.Warn(caution.Error())
+		}
+	}
 	return lease, driver, err
 }
 

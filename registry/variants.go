@@ -95,7 +95,7 @@ func (v Variant) Label() string {
 	if p.Emulated {
 		parts = append(parts, "emulated")
 	} else {
-		parts = append(parts, p.HostCPU.Vendor, p.HostCPU.Model, p.CPUTemplate, kernelSeries(p.HostKernel))
+		parts = append(parts, p.HostCPU.Vendor, cpuLabel(p.HostCPU), p.CPUTemplate, modelsLabel(p.CPUModels), kernelSeries(p.HostKernel))
 	}
 	return strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), " ")
 }

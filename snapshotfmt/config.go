@@ -124,6 +124,9 @@ type Platform struct {
 	GuestCPU CPU `json:"guestCPU,omitzero"`
 	// CPUTemplate is a Firecracker CPU template's name, or a custom one's digest.
 	CPUTemplate string `json:"cpuTemplate,omitempty"`
+	// CPUModels are the other processors that CPUTemplate makes look the same: each
+	// a CPU's Model, with or without a slash and its Stepping.
+	CPUModels []string `json:"cpuModels,omitempty"`
 }
 
 // CPU identifies a processor as /proc/cpuinfo does.
@@ -132,6 +135,15 @@ type CPU struct {
 	Model  string   `json:"model,omitempty"` // family and model numbers, as "6/143"
 	Name   string   `json:"name,omitempty"`
 	Flags  []string `json:"flags,omitempty"`
+
+	// The rest describe a host. Older templates have no Stepping, and then none is known.
+	Stepping string `json:"stepping,omitempty"`
+	// Nested says that the host is itself a virtual machine.
+	Nested bool `json:"nested,omitempty"`
+	// TSCKHz is the rate of an x86 time-stamp counter, and ScalesTSC whether a
+	// guest can be given another.
+	TSCKHz    int  `json:"tscKHz,omitempty"`
+	ScalesTSC bool `json:"scalesTSC,omitempty"`
 }
 
 // Machine is the virtual hardware frozen into the snapshot.

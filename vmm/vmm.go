@@ -25,6 +25,18 @@ type Info struct {
 	Emulated        bool   `json:"emulated,omitempty"`
 	// Jailer is the path of Firecracker's jailer, or empty to run without it.
 	Jailer string `json:"jailer,omitempty"`
+	Jail   Jail   `json:"jail,omitzero"`
+}
+
+// Jail holds a host's settings for the cgroups of jailed VMMs. Zero is the default for each.
+type Jail struct {
+	// CgroupParent is the cgroup, as a path from the root one, that gets a child
+	// named sbxkit, which in turn has one for each VMM.
+	CgroupParent string `json:"cgroupParent,omitempty"`
+	// CPUWeight is that of all VMMs together, against the parent's other children.
+	CPUWeight int `json:"cpuWeight,omitempty"`
+	// MemoryRoom is how many bytes a VMM may use beside its guest's memory.
+	MemoryRoom int64 `json:"memoryRoom,omitempty"`
 }
 
 // Spec describes one VM. Exactly one of Boot and Restore is set.
@@ -58,6 +70,8 @@ type Boot struct {
 	Args []string `json:"args,omitempty"`
 	// CPUTemplate is a static Firecracker template's name, or a custom one's JSON.
 	CPUTemplate string `json:"cpuTemplate,omitempty"`
+	// NeverSaved spares a VM the cost of being ready for a snapshot.
+	NeverSaved bool `json:"neverSaved,omitempty"`
 }
 
 // Restore starts a VM from a snapshot, whose files it never changes.
@@ -92,6 +106,13 @@ type Driver interface {
 	Connect(ctx context.Context, spec Spec) (VM, error)
 	// Release removes what a VM that has ended left outside its Dir.
 	Release(spec Spec) error
+}
+
+// MemoryReporter is a Driver that can tell why some of its VMMs ended.
+type MemoryReporter interface {
+	// KilledForMemory reports whether the host's kernel is known to have killed the
+	// VMM for lack of memory. Call it before Release.
+	KilledForMemory(spec Spec) bool
 }
 
 // VM is a running guest. It ends when its lifeline is closed.

@@ -37,6 +37,7 @@ func (p *parser) fields() yamlfile.Fields {
 		"disk":         size(&p.Disk, minDisk, maxDisk),
 		"shm":          size(&p.Shm, units.MiB, maxMemory),
 		"cpu_template": yamlfile.Value(&p.CPUTemplate, p.parseCPUTemplate),
+		"cpu_models":   yamlfile.List(&p.CPUModels, func(model *string) yamlfile.Decoder { return yamlfile.Value(model, parseCPUModel) }),
 		"user":         yamlfile.Value(&p.User, parseUser),
 		"workdir":      yamlfile.Value(&p.Workdir, parseWorkdir),
 		"env":          variables(func(key, value string) { p.Env = append(p.Env, key+"="+value) }),
@@ -85,6 +86,8 @@ func (p *parser) crossCheck() error {
 		return p.nodes["dockerfile"].Errorf(`"from" is set too, on line %d: keep one (--from replaces a Dockerfile's base)`, p.nodes["from"].Line())
 	case p.PID1 && p.Start == nil:
 		return p.nodes["pid1"].Errorf(`it has no effect without "start": add "start: image" to run the image's init`)
+	case len(p.CPUModels) > 0 && p.CPUTemplate == "":
+		return p.nodes["cpu_models"].Errorf(`it has no effect without "cpu_template"`)
 	case p.Shm > p.Memory:
 		return p.nodes["shm"].Errorf("%s is more than the guest's memory of %s", units.FormatSize(p.Shm), units.FormatSize(p.Memory))
 	}

@@ -64,6 +64,8 @@ type Recipe struct {
 	Shm    int64 `json:"shm"`
 	// CPUTemplate is a static Firecracker template's name, or a custom one's JSON.
 	CPUTemplate string `json:"cpuTemplate,omitempty"`
+	// CPUModels are the other processors that CPUTemplate suits, as "6/106" or "6/85/7".
+	CPUModels []string `json:"cpuModels,omitempty"`
 
 	// User, Workdir and Env (KEY=VALUE) override the image's.
 	User    string   `json:"user,omitempty"`

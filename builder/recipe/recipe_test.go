@@ -31,6 +31,7 @@ ready: {http: "http://127.0.0.1:9222/json/version", timeout: 3m}
 warmup: ./warmup.sh
 on_restore: [/opt/rekey, 1]
 check: {run: /opt/smoke-test, user: root, timeout: 90s}
+cpu_models: [6/106, 6/85/7, 0xD0C]
 `
 
 // inTemplateDir makes a template's directory the current one.
@@ -70,7 +71,7 @@ func TestEveryKeyAsAnyEditorSavesIt(t *testing.T) {
 	inTemplateDir(t)
 	want := &recipe.Recipe{
 		Path: recipe.FileName, Name: "chromium", From: "debian:bookworm-slim", FromLine: 2,
-		CPUs: 2, Memory: 1 << 30, Disk: 8 << 30, Shm: 256 << 20, CPUTemplate: "T2CL",
+		CPUs: 2, Memory: 1 << 30, Disk: 8 << 30, Shm: 256 << 20, CPUTemplate: "T2CL", CPUModels: []string{"6/106", "6/85/7", "0xd0c"},
 		User: "browser", Workdir: "/home/browser", Env: []string{"LANG=C.UTF-8", "VERSION=1.10", "MOTTO=a b=c $d"},
 		Network:   recipe.Network{Public: true, Allow: []string{"host.sbx.internal:3142"}},
 		Allow:     []string{"*.example.test:443"},
@@ -167,6 +168,8 @@ var broken = []struct {
 	{line: "memory: 64MiB", want: `64 MiB is out of range: want 128 MiB to 256 GiB`, deep: true},
 	{line: "disk: 2TiB", want: `out of range`, deep: true},
 	{line: "shm: 2GiB", want: `shm: 2 GiB is more than the guest's memory of 1 GiB`, deep: true},
+	{line: "cpu_models: [Ice Lake]", want: `like 6/106`, deep: true},
+	{line: "cpu_models: [6/106]", want: `no effect without "cpu_template"`, deep: true},
 	{line: "cpu_template: T3", want: `nor one of C3, T2`, deep: true},
 	{line: "cpu_template: warmup.sh", want: `is not a JSON object`, deep: true},
 	{line: "user: 'a:'", want: `is not a user`},

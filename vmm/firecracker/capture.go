@@ -36,7 +36,7 @@ func createSnapshot(kind, memory, state string) request {
 func (v *vm) Freeze(ctx context.Context) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if err := errors.Join(launch.CheckCapture(v.spec), checkSaves(v.version)); err != nil {
+	if err := errors.Join(launch.CheckCapture(v.spec), CheckSnapshots(vmm.Info{Version: v.version.String()})); err != nil {
 		return err
 	}
 	if err := v.history.probe(v.spec.Dir); err != nil {

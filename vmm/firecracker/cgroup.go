@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -8,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -18,11 +20,18 @@ import (
 	"github.com/sbxkit/sbxkit/vmm/internal/launch"
 )
 
-const (
-	cgroupRoot = "/sys/fs/cgroup"
-	// cgroupParent holds a cgroup for each jailed VMM, named by its id.
-	cgroupParent = cgroupRoot + "/sbxkit"
-)
+const cgroupRoot = "/sys/fs/cgroup"
+
+// cgroups makes a cgroup for each jailed VMM, named by its id.
+type cgroups struct {
+	vmm.Jail
+	// dir holds them and nothing else, wherever it is.
+	dir string
+}
+
+func (d *driver) cgroups() cgroups {
+	return cgroups{d.info.Jail, filepath.Join(cgroupRoot, filepath.Clean("/"+d.info.Jail.CgroupParent), "sbxkit")}
+}
 
 // CheckCgroups says why jailed VMMs get no CPU, memory and process limits on
 // this host, or returns nil if they do.
@@ -31,19 +40,18 @@ func CheckCgroups() error {
 	if err != nil {
 		return errors.New(cgroupRoot + " is not cgroup v2")
 	}
-	for _, name := range []string{"cpu", "memory", "pids"} {
-		if !slices.Contains(strings.Fields(string(list)), name) {
-			return fmt.Errorf("cgroup v2 has no %s controller", name)
-		}
+	if name := missingController(list); name != "" {
+		return fmt.Errorf("cgroup v2 has no %s controller", name)
 	}
 	return nil
 }
 
-// limits leave room for what the VMM needs beside its guest.
-func limits(spec vmm.Spec) map[string]string {
+// limits leave room for what the VMM needs beside its guest. Its page tables
+// count, and so does the page cache of the guest's drives.
+func (c cgroups) limits(spec vmm.Spec) map[string]string {
 	const period = 100_000 // microseconds
-	memory := spec.Memory + spec.Memory/32 + 128<<20
-	if spec.Boot != nil {
+	memory := spec.Memory + cmp.Or(c.MemoryRoom, spec.Memory/8+256<<20)
+	if spec.Boot != nil && !spec.Boot.NeverSaved {
 		memory += spec.Memory // for the snapshot, on its way to the disk
 	}
 	return map[string]string{
@@ -53,24 +61,24 @@ func limits(spec vmm.Spec) map[string]string {
 	}
 }
 
-// spawnLimited starts cmd in a cgroup of its own. It is born there: moving it,
+// spawn starts cmd in a cgroup of its own. It is born there: moving it,
 // as the jailer would, waits for an RCU grace period, which takes longer than
 // loading a snapshot.
-func spawnLimited(cmd *exec.Cmd, spec vmm.Spec) (pid int, err error) {
-	if err := prepareParent(); err != nil {
+func (c cgroups) spawn(cmd *exec.Cmd, spec vmm.Spec) (pid int, err error) {
+	if err := c.prepare(); err != nil {
 		return 0, err
 	}
 	// Until it has its process, removeAbandoned would take the cgroup for litter.
-	lock, err := flock.Open(cgroupParent, flock.Shared)
+	lock, err := flock.Open(c.dir, flock.Shared)
 	if err != nil {
 		return 0, err
 	}
 	defer lock.Close()
-	dir := filepath.Join(cgroupParent, spec.ID)
+	dir := filepath.Join(c.dir, spec.ID)
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return 0, err
 	}
-	for name, value := range limits(spec) {
+	for name, value := range c.limits(spec) {
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(value), 0); err != nil {
 			return 0, err
 		}
@@ -84,26 +92,52 @@ func spawnLimited(cmd *exec.Cmd, spec vmm.Spec) (pid int, err error) {
 	return launch.Spawn(cmd)
 }
 
-func prepareParent() error {
-	const control = "/cgroup.subtree_control"
-	if enabled, _ := os.ReadFile(cgroupParent + control); strings.Contains(string(enabled), "pids") {
+func (c cgroups) prepare() error {
+	if err := enableControllers(c.dir); err != nil {
+		return fmt.Errorf("%w (a container needs the host's cgroup namespace, or SBX_JAILER=off; a cgroup_parent must hold no process itself)", err)
+	}
+	if c.CPUWeight == 0 {
 		return nil
 	}
-	if err := os.MkdirAll(cgroupParent, 0o755); err != nil {
-		return err
-	}
-	for _, dir := range []string{cgroupRoot, cgroupParent} {
-		if err := os.WriteFile(dir+control, []byte("+cpu +memory +pids"), 0); err != nil {
-			return fmt.Errorf("%w (a container needs the host's cgroup namespace, or SBX_JAILER=off)", err)
-		}
-	}
-	return nil
+	return os.WriteFile(filepath.Join(c.dir, "cpu.weight"), []byte(strconv.Itoa(c.CPUWeight)), 0)
 }
 
-// removeCgroup waits for the VMM to leave: it closes its output well before it
+// enableControllers makes dir, and lets its children have limits.
+func enableControllers(dir string) error {
+	control := filepath.Join(dir, "cgroup.subtree_control")
+	enabled, _ := os.ReadFile(control)
+	if missingController(enabled) == "" {
+		return nil
+	}
+	if dir != cgroupRoot {
+		if err := cmp.Or(enableControllers(filepath.Dir(dir)), os.MkdirAll(dir, 0o755)); err != nil {
+			return err
+		}
+	}
+	return os.WriteFile(control, []byte("+cpu +memory +pids"), 0)
+}
+
+// missingController names one that a list lacks, and that the limits need.
+func missingController(list []byte) string {
+	for _, name := range []string{"cpu", "memory", "pids"} {
+		if !slices.Contains(strings.Fields(string(list)), name) {
+			return name
+		}
+	}
+	return ""
+}
+
+// sawOOMKill reports whether the kernel has killed a VMM for lack of memory.
+func (c cgroups) sawOOMKill(id string) bool {
+	events, _ := os.ReadFile(filepath.Join(c.dir, id, "memory.events")) // without it, nothing says so
+	_, count, found := strings.Cut(string(events), "\noom_kill ")
+	return found && !strings.HasPrefix(count, "0")
+}
+
+// remove waits for the VMM to leave: it closes its output well before it
 // has given back a large guest's memory.
-func removeCgroup(id string) error {
-	dir := filepath.Join(cgroupParent, id)
+func (c cgroups) remove(id string) error {
+	dir := filepath.Join(c.dir, id)
 	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(2 * time.Millisecond) {
 		switch err := unix.Rmdir(dir); {
 		case err == nil || errors.Is(err, fs.ErrNotExist):
@@ -116,8 +150,8 @@ func removeCgroup(id string) error {
 
 // removeAbandoned removes the cgroups of VMMs whose owners were killed before
 // they could. The kernel refuses to remove one that is in use.
-func removeAbandoned() {
-	parent, err := flock.Open(cgroupParent, flock.TryExclusive)
+func (c cgroups) removeAbandoned() {
+	parent, err := flock.Open(c.dir, flock.TryExclusive)
 	if err != nil {
 		return // the next VM to end tries again
 	}
@@ -125,7 +159,7 @@ func removeAbandoned() {
 	entries, _ := parent.ReadDir(0)
 	for _, entry := range entries {
 		if entry.IsDir() {
-			_ = unix.Rmdir(filepath.Join(cgroupParent, entry.Name()))
+			_ = unix.Rmdir(filepath.Join(c.dir, entry.Name()))
 		}
 	}
 }

@@ -2,6 +2,7 @@ package firecracker_test
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -59,7 +60,7 @@ var fakeCalls = map[string]struct{ state, fields string }{
 	"PUT actions":         {"new", "action_type"},
 	"PUT snapshot/load":   {"new", "snapshot_path mem_backend track_dirty_pages resume_vm network_overrides"},
 	"PATCH drives":        {"running", "drive_id path_on_host"},
-	"PATCH vm":            {"running", "state"},
+	"PATCH vm":            {"running paused", "state"},
 	"PUT snapshot/create": {"paused", "snapshot_type snapshot_path mem_file_path"},
 }
 
@@ -69,6 +70,8 @@ type fake struct {
 	mu         sync.Mutex
 	state      string
 	configured bool
+	tracks     bool
+	captures   int
 	// saved is its snapshot. Like the real one's, it keeps paths.
 	saved struct {
 		Drives []string
@@ -119,7 +122,7 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (f *fake) admit(call string, body map[string]any) error {
 	rule := fakeCalls[call]
-	if rule.state != f.state || call == "PUT snapshot/load" && f.configured {
+	if !slices.Contains(strings.Fields(rule.state), f.state) || call == "PUT snapshot/load" && f.configured {
 		return fmt.Errorf("%s is not allowed now", call)
 	}
 	f.configured = true
@@ -144,14 +147,18 @@ func (f *fake) apply(call string, body map[string]any) error {
 	case "PUT vsock":
 		f.saved.Vsock = text("uds_path")
 	case "PATCH vm":
-		f.state = "paused"
+		f.state = map[string]string{"Paused": "paused", "Resumed": "running"}[text("state")]
 	case "PUT snapshot/create":
+		if f.tracks {
+			return f.capture(text("snapshot_type"), text("mem_file_path"), text("snapshot_path"))
+		}
 		if f.quirk == "links" {
 			return errors.Join(os.Symlink(os.Args[0], text("mem_file_path")), os.Symlink(os.Args[0], text("snapshot_path")))
 		}
 		state, _ := json.Marshal(f.saved)
 		return errors.Join(os.WriteFile(text("snapshot_path"), state, 0o600), os.WriteFile(text("mem_file_path"), make([]byte, int(f.saved.MiB)<<20), 0o600))
 	case "PUT snapshot/load":
+		f.tracks = body["track_dirty_pages"] == true
 		state, _ := os.ReadFile(text("snapshot_path"))
 		if err := errors.Join(json.Unmarshal(state, &f.saved), show(f.saved.Drives...)); err != nil {
 			return err
@@ -161,6 +168,28 @@ func (f *fake) apply(call string, body map[string]any) error {
 		return f.start()
 	}
 	return nil
+}
+
+// capture is that of a guest that fills page 2N with the byte N before its Nth. With
+// the quirk "loses", the second fails as Firecracker's does after it has cleared its log.
+func (f *fake) capture(kind, memory, state string) error {
+	if err := os.WriteFile(state, nil, 0o600); err != nil {
+		return err
+	}
+	file, err := os.Create(memory)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if f.captures++; f.quirk == "loses" && f.captures == 2 {
+		return errors.New("Cannot perform sync_all on the memory backing file: I/O error (os error 5)") //nolint:staticcheck // its words
+	}
+	for n := 1; n <= f.captures; n++ {
+		if kind == "Full" || n == f.captures {
+			_, _ = file.WriteAt(bytes.Repeat([]byte{byte(n)}, 4096), int64(2*n*4096))
+		}
+	}
+	return file.Truncate(int64(f.saved.MiB) << 20)
 }
 
 // show prints which file each name leads to.
@@ -187,11 +216,12 @@ func (f *fake) start() error {
 			conn, _ := listener.Accept()
 			line, _ := bufio.NewReader(conn).ReadString('\n')
 			fmt.Print("vsock ", line)
-			if line == fmt.Sprintf("CONNECT %d\n", vmm.AgentPort) && time.Now().After(ready) && f.quirk != "deaf" {
-				fmt.Fprint(conn, "OK 1073741824\n\"greeting\"\n")
-				_, _ = io.Copy(conn, conn)
+			if line != fmt.Sprintf("CONNECT %d\n", vmm.AgentPort) || time.Now().Before(ready) || f.quirk == "deaf" {
+				conn.Close()
+				continue
 			}
-			conn.Close()
+			fmt.Fprint(conn, "OK 1073741824\n\"greeting\"\n")
+			go io.Copy(conn, conn) //nolint:errcheck // until the fake ends
 		}
 	}()
 	return nil

@@ -52,10 +52,12 @@ func Probe(ctx context.Context, path string) (vmm.Info, error) {
 	return vmm.Info{Name: Name, Path: path, Version: version.String(), SnapshotVersion: format.String()}, err
 }
 
-// checkSaves refuses a Firecracker that may restore snapshots, but not make them.
-func checkSaves(version release.Version) error {
-	if version.Before(1, 16, 1) {
-		return fmt.Errorf("snapshots that Firecracker %s makes lack a CPU register, and their guests can crash: install 1.16.1 or later", version)
+// CheckSnapshots says why a Firecracker that Probe takes should make no new
+// snapshots, or returns nil if it may.
+func CheckSnapshots(info vmm.Info) error {
+	if version, _ := release.Parse(info.Version); version.Before(1, 16, 1) {
+		return fmt.Errorf("the snapshots of Firecracker %s lack a CPU register, so that their guests can crash on newer host kernels: "+
+			"install 1.16.1 or later beside it, and build templates with that", version)
 	}
 	return nil
 }
@@ -113,6 +115,11 @@ func (d *driver) Release(spec vmm.Spec) error {
 	if d.info.Jailer == "" || !launch.IsName(spec.ID) || CheckCgroups() != nil {
 		return nil
 	}
-	defer removeAbandoned()
-	return removeCgroup(spec.ID)
+	defer d.cgroups().removeAbandoned()
+	return d.cgroups().remove(spec.ID)
+}
+
+// KilledForMemory implements vmm.MemoryReporter.
+func (d *driver) KilledForMemory(spec vmm.Spec) bool {
+	return d.info.Jailer != "" && launch.IsName(spec.ID) && d.cgroups().sawOOMKill(spec.ID)
 }

@@ -62,7 +62,7 @@ func (d *driver) launchJailed(spec vmm.Spec, files vmm.Files, args []string) (pi
 			return err
 		}
 		if CheckCgroups() == nil {
-			pid, err = spawnLimited(cmd, spec)
+			pid, err = d.cgroups().spawn(cmd, spec)
 		} else {
 			pid, err = launch.Spawn(cmd)
 		}

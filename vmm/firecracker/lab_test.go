@@ -95,7 +95,7 @@ func testConfined(t *testing.T, driver vmm.Driver, template vmmtest.Template) {
 	checkJailFiles(t, proc, spec)
 
 	cgroup := "/sys/fs/cgroup" + strings.TrimPrefix(read(t, proc+"cgroup"), "0::")
-	for name, want := range map[string]string{"cpu.max": "150000 100000", "memory.max": fmt.Sprint(326 << 20), "pids.max": "17"} {
+	for name, want := range map[string]string{"cpu.max": "150000 100000", "memory.max": fmt.Sprint(472 << 20), "pids.max": "17"} {
 		if got := read(t, filepath.Join(cgroup, name)); got != want {
 			t.Errorf("%s/%s is %q, want %q", cgroup, name, got, want)
 		}

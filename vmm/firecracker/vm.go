@@ -90,7 +90,7 @@ func (v *vm) drives() (files []file, err error) {
 
 func (v *vm) boot(ctx context.Context, drives []file) error {
 	boot := v.spec.Boot
-	v.tracksPages = hasSwap()
+	v.tracksPages = !boot.NeverSaved && hasSwap()
 	machine := object{"vcpu_count": v.spec.CPUs, "mem_size_mib": v.spec.Memory >> 20, "track_dirty_pages": v.tracksPages}
 	requests := []request{{http.MethodPut, "/machine-config", machine}}
 	if template := strings.TrimSpace(boot.CPUTemplate); strings.HasPrefix(template, "{") {
@@ -191,7 +191,7 @@ func (v *vm) Snapshot(ctx context.Context, memory, state string) error {
 
 // hasSwap reports whether the host may page a guest out. If not, a Diff can take
 // the resident pages, and the guest is spared the cost of logging its writes.
-func hasSwap() bool {
+var hasSwap = func() bool {
 	var info unix.Sysinfo_t
 	return unix.Sysinfo(&info) != nil || info.Totalswap > 0
 }

@@ -48,10 +48,13 @@ func checkKernel(ctx context.Context, dirs home.Dirs) Check {
 		return needed("kernel", k.Release+", from SBX_KERNEL", nil)
 	}
 	packages, err := kernel.Packages(ctx)
-	if err != nil {
-		return Check{"kernel", Warning, "no guest kernel to download: " + err.Error(), "give one with --kernel or SBX_KERNEL"}
+	if err == nil {
+		return needed("kernel", strings.Join(packages, ", ")+", from apt", nil)
 	}
-	return needed("kernel", strings.Join(packages, ", ")+", from apt", nil)
+	if own := kernel.Own(); own != "" {
+		return needed("kernel", own+", this machine's own", nil)
+	}
+	return Check{"kernel", Warning, "no guest kernel to download: " + err.Error(), kernel.Advice}
 }
 
 func checkConfig(dirs home.Dirs) Check {

@@ -6,10 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"slices"
 	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
+	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // Status is the outcome of a check.
@@ -38,31 +42,44 @@ type Report struct {
 
 // Host examines a machine that is to restore templates.
 func Host(dirs home.Dirs) (Report, error) {
-	return examine(dirs, "restore templates", checkConfig(dirs), checkFUSE("--lazy downloads the whole template first"))
+	return examine(dirs, false, checkConfig(dirs), checkFUSE("--lazy downloads the whole template first"))
 }
 
 // Builder examines a machine that is to build them.
 func Builder(ctx context.Context, dirs home.Dirs) (Report, error) {
-	return examine(dirs, "build templates", checkAgent(), checkKernel(ctx, dirs), checkFUSE("builds cannot record an exact hot set"))
+	return examine(dirs, true, checkAgent(), checkKernel(ctx, dirs), checkFUSE("builds cannot record an exact hot set"))
 }
 
-func examine(dirs home.Dirs, job string, more ...Check) (Report, error) {
+func examine(dirs home.Dirs, builds bool, more ...Check) (Report, error) {
 	profile, err := platform.HostProfile(dirs)
 	if err != nil {
 		return Report{}, err
 	}
-	r := Report{Checks: append(append(checkVMMs(profile), more...), checkStorage(dirs)...)}
-	r.summarize(profile, job)
+	settings, _ := config.Load(dirs) // checkConfig reports it
+	r := Report{Checks: slices.Concat(checkVMMs(profile), checkKVMHost(profile, settings.Jail, os.DirFS("/")), more, checkStorage(dirs))}
+	if !builds {
+		r.summarize(profile, "restore templates")
+		return r, nil
+	}
+	if _, err := profile.Choose("auto"); err != nil && len(profile.VMMs) > 0 {
+		r.Checks = append(r.Checks, needed("vmm", "", err))
+	}
+	r.summarize(forBuilds(profile), "build templates")
 	return r, nil
 }
 
+// forBuilds leaves out the VMMs that may only restore.
+func forBuilds(p platform.Profile) platform.Profile {
+	p.VMMs = slices.DeleteFunc(slices.Clone(p.VMMs), func(info vmm.Info) bool { return platform.Caution(info) != nil })
+	return p
+}
+
 func (r *Report) summarize(profile platform.Profile, job string) {
-	choice, err := profile.Choose("auto")
-	if err != nil || r.Err() != nil {
+	if len(profile.VMMs) == 0 || r.Err() != nil {
 		r.Summary = "This machine cannot " + job + " yet."
 		return
 	}
-	info := choice.Driver.Info()
+	info := profile.VMMs[0]
 	r.Summary = fmt.Sprintf("This machine can %s with %s %s", job, info.Name, info.Version)
 	if info.Emulated {
 		r.Summary += ", in software emulation. That is for development: it is no security boundary"

@@ -17,7 +17,11 @@ func checkVMMs(p platform.Profile) []Check {
 	}
 	for _, name := range []string{firecracker.Name, qemu.Name} {
 		for _, info := range p.Installed(name) {
-			checks = append(checks, Check{Name: name, Status: OK, Detail: describe(info)})
+			check := Check{Name: name, Status: OK, Detail: describe(info)}
+			if err := platform.Caution(info); err != nil {
+				check.Status, check.Detail = Warning, check.Detail+", only for what is stored: "+err.Error()
+			}
+			checks = append(checks, check)
 		}
 		if why := p.Unusable[name]; why != "" {
 			checks = append(checks, Check{Name: name, Status: missing, Detail: why})
@@ -44,7 +48,7 @@ func checkKVM(p platform.Profile) Check {
 	case p.NoKVM != "":
 		return Check{Name: "kvm", Status: Warning, Detail: p.NoKVM}
 	}
-	return Check{Name: "kvm", Status: OK, Detail: fmt.Sprintf("%s (model %s), kernel %s", p.CPU.Name, p.CPU.Model, p.Kernel)}
+	return Check{Name: "kvm", Status: OK, Detail: fmt.Sprintf("%s (model %s/%s), kernel %s", p.CPU.Name, p.CPU.Model, p.CPU.Stepping, p.Kernel)}
 }
 
 func checkJailer(info vmm.Info) Check {

@@ -18,9 +18,12 @@ const maxEntry = 32 << 10
 type CPU struct {
 	Vendor   string
 	Model    string // family and model numbers, as "6/143"; the part number on arm64
+	Stepping string // the revision of that model; on arm64 as "r1p2"
 	Name     string
 	Flags    []string // sorted
 	BogoMIPS float64
+	// ScalesTSC says that it can give a guest a time-stamp counter of another rate.
+	ScalesTSC bool
 }
 
 // Host returns this machine's processor.
@@ -51,8 +54,11 @@ func Parse(r io.Reader) CPU {
 		Flags:  strings.Fields(fields["flags"] + " " + fields["features"]),
 	}
 	if family, ok := fields["cpu family"]; ok {
-		cpu.Model = family + "/" + fields["model"]
+		cpu.Model, cpu.Stepping = family+"/"+fields["model"], fields["stepping"]
+	} else if revision, ok := fields["cpu revision"]; ok {
+		cpu.Stepping = "r" + strings.TrimPrefix(fields["cpu variant"], "0x") + "p" + revision
 	}
+	cpu.ScalesTSC = slices.Contains(cpu.Flags, "tsc_scale") || slices.Contains(strings.Fields(fields["vmx flags"]), "tsc_scaling")
 	slices.Sort(cpu.Flags)
 	cpu.BogoMIPS, _ = strconv.ParseFloat(fields["bogomips"], 64)
 	return cpu

@@ -20,6 +20,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/base/yamlfile"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // Config is a host's settings.
@@ -32,6 +33,8 @@ type Config struct {
 	CacheSize int64
 	// LazyTimeout is how long a lazily started sandbox waits for a page.
 	LazyTimeout time.Duration
+	// Jail says where jailed VMMs run, and within what limits.
+	Jail vmm.Jail
 
 	Mirrors []registry.Mirror
 	Proxy   string
@@ -80,6 +83,14 @@ func (c *Config) fields() yamlfile.Fields {
 			}
 			return nil
 		}),
+		"cgroup_parent": yamlfile.Value(&c.Jail.CgroupParent, parseCgroup),
+		"cpu_weight":    yamlfile.Int(&c.Jail.CPUWeight, 1, 10_000),
+		"vmm_memory": yamlfile.Size(&c.Jail.MemoryRoom).Then(func() error {
+			if c.Jail.MemoryRoom < 16*units.MiB {
+				return errors.New("a VMM needs at least 16MiB beside its guest")
+			}
+			return nil
+		}),
 		"mirrors": yamlfile.List(&c.Mirrors, mirror),
 		"proxy":   yamlfile.Value(&c.Proxy, parseProxy),
 		"headers": headers(&c.Headers),
@@ -109,6 +120,14 @@ func headers(dst *map[string]string) yamlfile.Decoder {
 		}
 		return nil
 	})
+}
+
+func parseCgroup(s string) (string, error) {
+	path := strings.Trim(strings.TrimPrefix(s+"/", "/sys/fs/cgroup/"), "/")
+	if path != "" && !filepath.IsLocal(path) {
+		return "", errors.New("write a cgroup's path under /sys/fs/cgroup, like machine.slice")
+	}
+	return path, nil
 }
 
 func parseProxy(s string) (string, error) {

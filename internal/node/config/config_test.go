@@ -12,6 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/vmm"
 )
 
 func load(t testing.TB, dir, name, text string) (config.Config, error) {
@@ -25,6 +26,9 @@ const example = `keys: [ci.pub, /etc/other.pub]
 Cache-Size: 100 gb
 lazy_timeout: 1 min
 allow_other_host: yes
+cgroup_parent: /sys/fs/cgroup/machine.slice/
+cpu_weight: 2500
+vmm_memory: 1G
 proxy: proxy.internal:3128
 headers: {X-Team: agents}
 mirrors:
@@ -38,7 +42,7 @@ func TestLoad(t *testing.T) {
 		got, err := load(t, dir, name, "\ufeff"+strings.ReplaceAll(example, "\n", "\r\n"))
 		want := config.Config{
 			Keys: []string{filepath.Join(dir, "ci.pub"), "/etc/other.pub"}, AllowOtherHost: true,
-			CacheSize: 100 << 30, LazyTimeout: time.Minute,
+			CacheSize: 100 << 30, LazyTimeout: time.Minute, Jail: vmm.Jail{CgroupParent: "machine.slice", CPUWeight: 2500, MemoryRoom: 1 << 30},
 			Proxy: "http://proxy.internal:3128", Headers: map[string]string{"X-Team": "agents"},
 			Mirrors: []registry.Mirror{{Location: "127.0.0.1:5000"}, {Origin: "s3://far", Location: "s3://near/copy", Headers: map[string]string{"X-Zone": "a"}}},
 		}
@@ -63,7 +67,7 @@ func TestNoFileIsTheDefaultButABrokenLinkIsNot(t *testing.T) {
 
 func TestMistakesHaveTheirLine(t *testing.T) {
 	for _, mistake := range []string{
-		"key: ci.pub", "cache_size: 20", "lazy_timeout: 0s", "proxy: ftp://host",
+		"key: ci.pub", "cache_size: 20", "lazy_timeout: 0s", "cgroup_parent: ../x", "cpu_weight: 0", "vmm_memory: 1M", "proxy: ftp://host",
 		`headers: {X-A: "1\r\nX-B: 2"}`, "mirrors: [{origin: example.com}]",
 	} {
 		if _, err := load(t, t.TempDir(), "config.yaml", "# a host\n"+mistake); err == nil || !strings.Contains(err.Error(), "config.yaml:2") {

@@ -107,7 +107,7 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 		snapshotfmt.RoleRootfs: spec.Rootfs, snapshotfmt.RoleScratch: scratch,
 		snapshotfmt.RoleProject: spec.Project, snapshotfmt.RoleState: spec.State,
 	})
-	vm.Boot = &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: initramfs, CPUTemplate: spec.CPUTemplate}
+	vm.Boot = &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: initramfs, CPUTemplate: spec.CPUTemplate, NeverSaved: spec.Step}
 	if spec.Driver.Info().Name == "firecracker" {
 		vm.Boot.Args = append(vm.Boot.Args, "SBX_CHANNEL=vsock")
 	}

@@ -12,6 +12,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 const aptLists = "/var/lib/apt/lists"
@@ -52,14 +54,53 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 		l.log.Warn("keeping the cached kernel "+previous.Release, "error", err)
 		return previous, nil
 	}
-	return nil, fmt.Errorf("getting the distribution's kernel: %w (or give one with --kernel or SBX_KERNEL)", err)
+	// A download that failed may work next time, and then with the same kernel as elsewhere.
+	if own := Own(); own != "" && len(now.Packages) == 0 && ctx.Err() == nil {
+		if k, err = l.fromOwn(ctx, own); err == nil {
+			return k, nil
+		}
+		err = fmt.Errorf("%s: %w", own, err)
+	}
+	return nil, fmt.Errorf("getting the distribution's kernel: %w; %s", err, Advice)
+}
+
+func (l *loader) fromOwn(ctx context.Context, image string) (*Kernel, error) {
+	found := packed{image, []string{hostRoot}}
+	return l.cached(ctx, found.identity(), func(string) (packed, error) {
+		l.log.Info("apt offers no kernel, so guests get this machine's own: " + image)
+		return found, nil
+	})
+}
+
+// Advice says how to get a guest kernel on a machine that has no default.
+const Advice = "give one with --kernel or SBX_KERNEL: a vmlinuz that this user can read, as from `dnf install kernel`, " +
+	"or Debian's linux-image-VERSION-cloud-ARCH .deb file, which is unpacked here without dpkg"
+
+// hostRoot is replaced in tests.
+var hostRoot = "/"
+
+// Own returns a kernel that is installed on this machine and that this user can
+// read, the running one if possible, or else "". It is the default without apt.
+func Own() string {
+	running, _ := os.ReadFile(filepath.Join(hostRoot, "proc/sys/kernel/osrelease")) // else any will do
+	for _, release := range []string{strings.TrimSpace(string(running)), "[0-9]*"} {
+		for _, pattern := range []string{"usr/lib/modules/" + release + "/vmlinuz", "boot/vmlinuz-" + release} {
+			paths, _ := filepath.Glob(filepath.Join(globEscape(hostRoot), pattern))
+			for _, path := range slices.Backward(paths) {
+				if unix.Access(path, unix.R_OK) == nil && !strings.Contains(path, "-rescue-") {
+					return path
+				}
+			}
+		}
+	}
+	return ""
 }
 
 // Packages names the apt packages that hold the distribution's kernel for
 // virtual machines. It downloads nothing.
 func Packages(ctx context.Context) ([]string, error) {
 	if _, err := exec.LookPath("apt-cache"); err != nil {
-		return nil, errors.New("there is a default only on Debian and Ubuntu")
+		return nil, errors.New("this machine has no apt")
 	}
 	// Debian 12's own kernel, 6.1, lacks VMGenID, so its 6.12 comes first.
 	for _, meta := range []string{"linux-image-6.12-cloud-" + runtime.GOARCH, "linux-image-cloud-" + runtime.GOARCH, "linux-image-virtual"} {

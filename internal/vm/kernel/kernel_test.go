@@ -171,8 +171,22 @@ esac`,
 	if err != nil || !strings.Contains(log, "keeping the cached kernel") {
 		t.Errorf("with apt broken: %q, %v", log, err)
 	}
-	if _, err := Load(t.Context(), "", t.TempDir(), nil); err == nil || !strings.Contains(err.Error(), "--kernel") {
+
+	defer func(root string) { hostRoot = root }(hostRoot)
+	hostRoot = t.TempDir()
+	if _, err := Load(t.Context(), "", t.TempDir(), nil); err == nil || !strings.Contains(err.Error(), Advice) {
 		t.Errorf("with no apt and no cache: %v", err)
+	}
+	// Amazon Linux has its kernel in /boot, and Fedora beside its modules too.
+	for _, name := range []string{vmlinuz, "usr/lib/modules/" + testRelease + "/vmlinuz"} {
+		files := map[string]string{name: image[vmlinuz], "boot/vmlinuz-0-rescue-1": "junk"}
+		for path, content := range modules {
+			files["usr/"+strings.TrimPrefix(path, "usr/")] = content
+		}
+		hostRoot = tree(t, files)
+		if k, err := Load(t.Context(), "", t.TempDir(), nil); err != nil || !slices.Equal(k.Modules, packageModules) {
+			t.Errorf("with no apt, and the host's own %s: %+v, %v", name, k, err)
+		}
 	}
 }
 

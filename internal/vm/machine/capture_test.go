@@ -19,6 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
@@ -251,9 +252,15 @@ func testSecrets(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 
 	var captured []byte
 	for _, path := range []string{pages, bundle.VMState} {
-		data, err := os.ReadFile(path)
+		f, err := os.Open(path)
 		must(t, err)
-		captured = append(captured, data...)
+		defer f.Close()
+		for r, err := range sparse.Data(f) {
+			must(t, err)
+			data, err := io.ReadAll(io.NewSectionReader(f, r.Offset, r.Length))
+			must(t, err)
+			captured = append(captured, data...)
+		}
 	}
 	for i, value := range unread {
 		if bytes.Contains(captured, []byte(value[:8])) || bytes.Contains(captured, []byte(value[len(value)-8:])) {

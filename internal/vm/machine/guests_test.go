@@ -61,14 +61,14 @@ func buildTemplate(t testing.TB, driver vmm.Driver, memory int64) snapshotfmt.Bu
 	}
 	_, busybox := testimage.BusyboxBinary(t)
 	entries := []testimage.Entry{testimage.Dir("bin"), testimage.File("bin/busybox", busybox).WithMode(0o755)}
-	for name := range strings.FieldsSeq("sh cat head md5sum hostname nc wget sleep kill date rm") {
+	for name := range strings.FieldsSeq("sh cat head md5sum hostname nc wget sleep kill date rm dd sync") {
 		entries = append(entries, testimage.Symlink("bin/"+name, "busybox"))
 	}
 	root := filepath.Join(t.TempDir(), "rootfs")
 	_, err := rootfs.Write(t.Context(), root, []rootfs.Layer{layer(testimage.Tar(t, entries...))}, rootfs.Options{})
 	must(t, err)
 	vm, err := boot.Start(t.Context(), boot.Spec{
-		Driver: driver, Kernel: kerneltest.Load(t), Dir: dir, Rootfs: root, CPUs: 1, Memory: memory, Disk: 64 << 20, Shm: 64 << 20,
+		Driver: driver, Kernel: kerneltest.Load(t), Dir: dir, Rootfs: root, CPUs: 1, Memory: memory, Disk: 1 << 30, Shm: memory,
 	})
 	must(t, err)
 	defer vm.Close()

@@ -71,6 +71,7 @@ type Machine struct {
 	process *Process
 	console printable.Tail
 	ended   chan struct{}
+	starved bool // set before ended is closed
 
 	vm      vmm.VM
 	channel *guest.Channel
@@ -89,6 +90,8 @@ func Own(driver vmm.Driver, p *Process, log io.Writer) *Machine {
 			_, _ = io.CopyN(log, output, maxConsoleLog) // a broken log must not block the guest
 		}
 		_, _ = io.Copy(io.Discard, output)
+		reporter, ok := driver.(vmm.MemoryReporter)
+		m.starved = ok && reporter.KilledForMemory(p.Spec)
 	}()
 	return m
 }
@@ -155,12 +158,19 @@ func (m *Machine) ServeNetwork(config egress.Config) error {
 // Done is closed when the VMM has ended.
 func (m *Machine) Done() <-chan struct{} { return m.ended }
 
+// KilledForMemory reports whether the VMM has ended because the host's kernel found
+// its cgroup, or the host, out of memory. That is known only of a jailed one.
+func (m *Machine) KilledForMemory() bool { return m.Err() != nil && m.starved }
+
 // Err describes the VMM's end, with the console's last lines. Before it, Err is nil.
 func (m *Machine) Err() error {
 	select {
 	case <-m.ended:
 	default:
 		return nil
+	}
+	if m.starved {
+		return fmt.Errorf("%w: the host's kernel killed its VMM for lack of memory: raise vmm_memory in config.yaml, or run fewer sandboxes", ErrStopped)
 	}
 	// A panic's reason is followed by more trace than is worth quoting.
 	before, reason, panicked := strings.Cut(m.console.String(), "Kernel panic - not syncing: ")

@@ -2,6 +2,7 @@ package platform
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -49,21 +50,51 @@ func (p Profile) Choose(want string) (choice Choice, err error) {
 	switch name {
 	case "", "auto":
 		name = firecracker.Name
-		if len(p.Installed(name)) == 0 {
-			choice.FellBack, choice.Reason, name = true, p.Unusable[name], qemu.Name
+		if _, err := p.builder(name); err != nil {
+			choice.FellBack, choice.Reason, name = true, err.Error(), qemu.Name
 		}
 	case firecracker.Name, qemu.Name:
 	default:
 		return choice, fmt.Errorf("unknown VMM %q: use auto, firecracker or qemu", want)
 	}
-	switch infos := p.Installed(name); {
-	case len(infos) > 0:
-		choice.Driver, err = Driver(infos[0])
+	info, err := p.builder(name)
+	switch {
+	case err == nil:
+		choice.Driver, err = Driver(info)
 		return choice, err
 	case choice.FellBack:
-		return choice, fmt.Errorf("no VMM can run here. Firecracker: %s. QEMU: %s", choice.Reason, p.Unusable[name])
+		return choice, fmt.Errorf("no VMM can run here. Firecracker: %s. QEMU: %w", choice.Reason, err)
 	}
-	return choice, fmt.Errorf("%s cannot run here: %s", name, p.Unusable[name])
+	return choice, fmt.Errorf("%s cannot run here: %w", name, err)
+}
+
+// builder returns the first version of a VMM that is fit to make snapshots.
+func (p Profile) builder(name string) (vmm.Info, error) {
+	why := errors.New(p.Unusable[name])
+	for _, info := range p.Installed(name) {
+		if why = Caution(info); why == nil {
+			return info, nil
+		}
+	}
+	return vmm.Info{}, why
+}
+
+// Caution says why a VMM may restore what is stored, but neither build nor capture.
+func Caution(info vmm.Info) error {
+	if info.Name != firecracker.Name {
+		return nil
+	}
+	return firecracker.CheckSnapshots(info)
+}
+
+// Jailed returns driver with the given settings for its jail, if it has one.
+func Jailed(driver vmm.Driver, jail vmm.Jail) vmm.Driver {
+	if driver == nil || driver.Info().Jailer == "" {
+		return driver
+	}
+	info := driver.Info()
+	info.Jail = jail
+	return firecracker.New(info)
 }
 
 // Describe returns what a snapshot that driver takes on this machine is tied

@@ -127,6 +127,18 @@ func TestSeveralFirecrackers(t *testing.T) {
 	}
 }
 
+func TestBuildsPassOverAnOldFirecracker(t *testing.T) {
+	p := Profile{VMMs: []vmm.Info{fc15, fc16, qemu7}}
+	if info, _ := chosen(t, p, "auto"); info != fc16 {
+		t.Errorf("chose %+v", info)
+	}
+	p.VMMs = []vmm.Info{fc15, qemu7}
+	_, choice := chosen(t, p, "auto")
+	mentions(t, choice.Reason, "1.15.1", "1.16.1 or later")
+	_, err := p.Choose("firecracker")
+	mentions(t, err, "1.15.1", "1.16.1 or later")
+}
+
 func TestProbesAreRememberedUntilAnUpgrade(t *testing.T) {
 	m := newMachine(t)
 	m.install("firecracker", "Firecracker v1.15.1", "v9.0.0")

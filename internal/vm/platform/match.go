@@ -3,7 +3,6 @@ package platform
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
@@ -24,6 +23,8 @@ type Overrides struct {
 	AllowEmulated bool
 	// AllowOtherHost takes a template from another CPU model or host kernel.
 	AllowOtherHost bool
+	// Jail is no refusal's: it goes to the driver that Match returns.
+	Jail vmm.Jail
 }
 
 // Match returns the driver that restores a template on this machine, or an
@@ -37,7 +38,8 @@ func Match(dirs home.Dirs, template snapshotfmt.Platform, overrides Overrides) (
 	if err != nil {
 		return nil, err
 	}
-	return Driver(info)
+	driver, err := Driver(info)
+	return Jailed(driver, overrides.Jail), err
 }
 
 // Accepts returns what Match would on the host that p describes.
@@ -103,46 +105,4 @@ func reads(info vmm.Info, format string) bool {
 	have, _ := release.Parse(info.SnapshotVersion)
 	need, ok := release.Parse(format)
 	return ok && info.Name != qemu.Name && have[0] == need[0] && have[1] >= need[1]
-}
-
-func (p Profile) matchHardware(t snapshotfmt.Platform, overrides Overrides) error {
-	const variant = "build a variant on a host like this one"
-	if p.NoKVM != "" {
-		return refuse("the template needs KVM, and %s", p.NoKVM)
-	}
-	if vendor := cmp.Or(t.HostCPU.Vendor, t.GuestCPU.Vendor); vendor != p.CPU.Vendor {
-		return refuse("the template was made on a CPU from %s, and the host's is from %s: %s", vendor, p.CPU.Vendor, variant)
-	}
-	if missing := missingFlags(t, p.CPU.Flags); len(missing) > 0 {
-		return refuse("the guest uses CPU flags that the host lacks (%s): %s, or mask them with a CPU template", strings.Join(missing, " "), variant)
-	}
-	if overrides.AllowOtherHost {
-		return nil
-	}
-	// Under a CPU template the guest never saw the builder's model.
-	if t.CPUTemplate == "" && t.HostCPU.Model != p.CPU.Model {
-		return refuse("the template was made on CPU model %s (%s), and the host has %s (%s): %s, or pass --allow-other-host",
-			t.HostCPU.Model, t.HostCPU.Name, p.CPU.Model, p.CPU.Name, variant)
-	}
-	// KVM's saved state changes between kernel series, not with their fixes.
-	built, _ := release.Parse(t.HostKernel)
-	running, _ := release.Parse(p.Kernel)
-	if built.Series() != running.Series() {
-		return refuse("the template was made under host kernel %s, and the host runs %s: %s, or pass --allow-other-host", t.HostKernel, p.Kernel, variant)
-	}
-	return nil
-}
-
-// missingFlags returns what the guest saw, and host cannot give it.
-func missingFlags(t snapshotfmt.Platform, host []string) (missing []string) {
-	// KVM supplies these, or they tell of the kernel's choices and not of the CPU.
-	synthetic := strings.Fields("hypervisor x2apic tsc_known_freq tsc_reliable tsc_deadline_timer tsc_adjust arat cpuid cpuid_fault pti ibrs_enhanced")
-	for _, flag := range t.GuestCPU.Flags {
-		// So is one that the builder's host did not show, or its kernel had no name for.
-		fromHardware := len(t.HostCPU.Flags) == 0 || slices.Contains(t.HostCPU.Flags, flag)
-		if fromHardware && !slices.Contains(synthetic, flag) && !slices.Contains(host, flag) {
-			missing = append(missing, flag)
-		}
-	}
-	return missing
 }

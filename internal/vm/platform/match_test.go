@@ -35,10 +35,10 @@ func TestMatch(t *testing.T) {
 			change: func(p *Profile, _ *template) { p.Arch = "arm64" }, refusal: []string{"amd64", "arm64"}},
 		"another vendor, even overridden": {
 			change:    func(p *Profile, _ *template) { p.CPU.Vendor = "AuthenticAMD" },
-			overrides: Overrides{true, true}, refusal: []string{"GenuineIntel", "AuthenticAMD"}},
+			overrides: Overrides{AllowEmulated: true, AllowOtherHost: true}, refusal: []string{"GenuineIntel", "AuthenticAMD"}},
 		"a missing flag, even overridden": {
 			change:    func(p *Profile, _ *template) { p.CPU = iceLake("sse2 vmx") },
-			overrides: Overrides{true, true}, refusal: []string{"lacks (avx512f)"}},
+			overrides: Overrides{AllowEmulated: true, AllowOtherHost: true}, refusal: []string{"lacks (avx512f)"}},
 		"a flag that the guest never saw": {
 			change: func(p *Profile, _ *template) { p.CPU = iceLake("avx512f sse2") }, version: "1.16.1"},
 		"a builder that was itself a guest": {
@@ -61,6 +61,12 @@ func TestMatch(t *testing.T) {
 			change: func(p *Profile, _ *template) { p.VMMs = []vmm.Info{fc15} }, refusal: []string{"10.0.0", "9.0.0", "SBX_FIRECRACKER", "rebuild"}},
 		"several versions": {change: func(p *Profile, _ *template) { p.VMMs = []vmm.Info{fc15, fc162, fc16} }, version: "1.16.1"},
 		"a newer reader":   {change: func(p *Profile, _ *template) { p.VMMs = []vmm.Info{fc15, fc162} }, version: "1.16.2"},
+		"a patch release with a new format": {
+			change: func(p *Profile, _ *template) {
+				p.VMMs = []vmm.Info{{Name: "firecracker", Version: "1.16.2", SnapshotVersion: "11.0.0"}}
+			},
+			refusal: []string{"1.16.1", "11.0.0", "SBX_FIRECRACKER"}},
+		"stored by 1.15":   {change: func(p *Profile, t *template) { p.VMMs, t.SnapshotVersion = []vmm.Info{fc16, fc15}, "9.0.0" }, version: "1.15.1"},
 		"a newer snapshot": {change: func(_ *Profile, t *template) { t.SnapshotVersion = "10.1.0" }, refusal: []string{"10.1.0", "10.0.0"}},
 		"no Firecracker": {
 			change:  func(p *Profile, _ *template) { p.VMMs, p.Unusable = nil, map[string]string{"firecracker": "why"} },

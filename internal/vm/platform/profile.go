@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"runtime"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -52,7 +53,16 @@ func hardware() (Profile, error) {
 	if err := unix.Uname(&uname); err != nil {
 		return Profile{}, fmt.Errorf("identifying the kernel: %w", err)
 	}
-	return Profile{Version: profileVersion, Arch: runtime.GOARCH, Kernel: unix.ByteSliceToString(uname.Release[:]), CPU: recorded(cpu)}, nil
+	return Profile{Version: profileVersion, Arch: runtime.GOARCH, Kernel: unix.ByteSliceToString(uname.Release[:]), CPU: recordedHost(cpu)}, nil
+}
+
+func recordedHost(cpu cpuinfo.CPU) snapshotfmt.CPU {
+	host := recorded(cpu)
+	host.Stepping, host.Nested = cpu.Stepping, slices.Contains(cpu.Flags, "hypervisor")
+	if runtime.GOARCH == "amd64" {
+		host.TSCKHz, host.ScalesTSC = cpu.TSCKHz(), cpu.ScalesTSC
+	}
+	return host
 }
 
 func recorded(cpu cpuinfo.CPU) snapshotfmt.CPU {
