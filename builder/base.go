@@ -22,6 +22,10 @@ func (b *build) findBase(ctx context.Context) error {
 	if b.opts.NoBase {
 		return nil
 	}
+	if b.parent != nil && !isSet(b.opts.Base) { // whoever made it chose every page anyway
+		b.base = b.parent.stored
+		return nil
+	}
 	ref := cmp.Or(b.opts.Base, b.opts.destination())
 	store, variants, err := b.stores.resolve(ctx, ref)
 	switch {

@@ -3,7 +3,8 @@
 //
 // A build goes through these stages, each with a deadline: inputs, dockerfile,
 // rootfs, boot, start, ready, warmup, snapshot, secrets, rehearsal, pack,
-// compare, store and push. A verification has two: pull and verify.
+// compare, store and push. For a recipe with "base", restore takes the place of
+// dockerfile, rootfs and boot. A verification has two: pull and verify.
 package builder
 
 import (
@@ -32,7 +33,8 @@ type build struct {
 	kernel      *kernel.Kernel
 	source      *source
 	inputs      digest.Digest
-	base        *base // nil if there is none
+	base        *base   // nil if there is none
+	parent      *parent // nil unless the recipe has "base"
 
 	rootfs    string
 	inventory *snapshotfmt.Inventory
@@ -65,6 +67,11 @@ func (b *build) run(ctx context.Context) error {
 	}
 	b.source = newSource(ctx)
 	defer b.source.close()
+	defer func() {
+		if b.parent != nil {
+			b.parent.Close()
+		}
+	}()
 	if err := b.stage(ctx, "inputs", shortStage, b.gatherInputs); err != nil {
 		return err
 	}
@@ -72,7 +79,11 @@ func (b *build) run(ctx context.Context) error {
 		return b.reuse(ctx)
 	}
 	b.openLog()
-	return inOrder(ctx, b.makeImage, b.makeRootfs, b.warmUp, b.searchSnapshot, b.rehearse, b.pack, b.compare, b.store, b.push)
+	steps := []func(context.Context) error{b.makeImage, b.makeRootfs, b.warmUp}
+	if b.parent != nil {
+		steps = []func(context.Context) error{b.warmUpParent}
+	}
+	return inOrder(ctx, append(steps, b.searchSnapshot, b.rehearse, b.pack, b.compare, b.store, b.push)...)
 }
 
 func inOrder(ctx context.Context, steps ...func(context.Context) error) error {

@@ -28,14 +28,20 @@ func (b *build) gatherInputs(ctx context.Context, _ *Stage) (err error) {
 	if err := b.gateHosts(); err != nil {
 		return err
 	}
-	if err := b.openSource(ctx); err != nil {
+	open := b.openSource
+	if b.recipe.Base != "" {
+		open = b.openParent
+	}
+	if err := open(ctx); err != nil {
 		return err
 	}
 	if err := checkImageCommands(b.recipe, processOf(b.source.settings, b.recipe)); err != nil {
 		return err
 	}
-	if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), logging.New(b.log.Printf)); err != nil {
-		return err
+	if b.parent == nil {
+		if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), logging.New(b.log.Printf)); err != nil {
+			return err
+		}
 	}
 	if b.inputs, err = b.digestInputs(); err != nil {
 		return err
@@ -154,6 +160,7 @@ func (b *build) lastBuild(ctx context.Context) (none packed) {
 	case err != nil:
 		return none
 	case b.base != nil && b.base.Manifest.Digest == last.Manifest.Digest:
+	case b.parent != nil && b.base == b.parent.stored: // it is among the inputs
 	case b.base == nil && stats.Inherited == 0:
 	default:
 		return none

@@ -24,7 +24,7 @@ type Options struct {
 	// tag, else the recipe's name and "latest".
 	Tag registry.Ref
 
-	// From replaces the recipe's image, or its Dockerfile's base.
+	// From replaces the recipe's image, its Dockerfile's base, or the template that its "base" names.
 	From string
 	// Target and BuildArgs override the recipe's.
 	Target    string
@@ -113,6 +113,10 @@ func (o *Options) complete() (err error) {
 }
 
 func (o *Options) checkImageName() error {
+	if o.Recipe.Base != "" {
+		_, err := o.parentRef()
+		return err
+	}
 	name, place := o.From, "--from"
 	if name == "" {
 		name, place = o.Recipe.From, fmt.Sprintf("%s:%d: from", o.Recipe.Path, o.Recipe.FromLine)

@@ -123,6 +123,7 @@ func (b *build) publish(ctx context.Context, ref registry.Ref, bar *progress.Bar
 		return nil, err
 	}
 	options := registry.PublishOptions{From: []registry.Store{b.packed.store}, Base: b.packed.base, Signer: b.opts.Signer, Replace: b.opts.Replace}
+	options.Own = b.parent != nil // the base's owner prunes it without knowing of this template
 	finish := func() {}
 	if bar != nil {
 		options.Progress, finish = bar.Update, bar.Finish

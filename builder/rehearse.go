@@ -83,10 +83,14 @@ func (b *build) recordHotSet(ctx context.Context, stage *Stage) error {
 // exercise does in a clone what its users will do first: run a command, and
 // whatever the check does.
 func (b *build) exercise(ctx context.Context, c *clone, stage *Stage) error {
-	if err := touchExec(ctx, c.vm); err != nil || b.recipe.Check == nil {
+	if err := touchExec(ctx, c.vm); err != nil || c.config.Check == nil {
 		return err
 	}
-	err := b.check(ctx, c, b.place(b.recipe.Check), stage)
+	what := "that of the base"
+	if b.recipe.Check != nil {
+		what = b.place(b.recipe.Check)
+	}
+	err := b.check(ctx, c, what, stage)
 	if err != nil {
 		b.offerShell(ctx, c.Client, c.command(c.config.Check), err)
 	}

@@ -90,6 +90,10 @@ func (b *build) prepare(ctx context.Context, v vm) error {
 			return err
 		}
 	}
+	return b.installCommands(ctx, v)
+}
+
+func (b *build) installCommands(ctx context.Context, v vm) error {
 	for _, c := range commandsOf(b.recipe) {
 		if err := b.checkRunnable(ctx, v, c); err != nil {
 			return err

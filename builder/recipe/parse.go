@@ -28,6 +28,7 @@ func (p *parser) fields() yamlfile.Fields {
 	return yamlfile.Fields{
 		"name":         yamlfile.Value(&p.Name, parseName),
 		"from":         yamlfile.Value(&p.From, nonEmpty),
+		"base":         yamlfile.Value(&p.Base, nonEmpty),
 		"dockerfile":   yamlfile.Value(&p.Dockerfile, p.existing(false)),
 		"context":      yamlfile.Value(&p.Context, p.existing(true)),
 		"target":       yamlfile.Value(&p.Target, nonEmpty),
@@ -67,6 +68,9 @@ func (p *parser) decode(root yamlfile.Node) error {
 	if from, set := p.nodes["from"]; set {
 		p.FromLine = from.Line()
 	}
+	if base, set := p.nodes["base"]; set {
+		p.FromLine, p.CPUs, p.Memory, p.Disk = base.Line(), 0, 0, 0
+	}
 	p.Name = cmp.Or(p.Name, nameOfDir(p.Dir()))
 	p.Shm = cmp.Or(p.Shm, p.Memory/2/units.MiB*units.MiB)
 	if p.Dockerfile != "" {
@@ -79,9 +83,14 @@ func (p *parser) decode(root yamlfile.Node) error {
 }
 
 func (p *parser) crossCheck() error {
+	for _, key := range []string{"from", "dockerfile", "cpus", "memory", "disk", "shm", "cpu_template", "pid1"} {
+		if n, set := p.nodes[key]; set && p.Base != "" {
+			return n.Errorf(`the template that "base" names, on line %d, has settled that: remove one of the two`, p.FromLine)
+		}
+	}
 	switch {
-	case p.From == "" && p.Dockerfile == "":
-		return errors.New(`the recipe names no image: add "from: IMAGE" or "dockerfile: Dockerfile"`)
+	case p.From == "" && p.Dockerfile == "" && p.Base == "":
+		return errors.New(`the recipe names no image: add "from: IMAGE" or "dockerfile: Dockerfile", or "base: TEMPLATE"`)
 	case p.From != "" && p.Dockerfile != "":
 		return p.nodes["dockerfile"].Errorf(`"from" is set too, on line %d: keep one (--from replaces a Dockerfile's base)`, p.nodes["from"].Line())
 	case p.PID1 && p.Start == nil:

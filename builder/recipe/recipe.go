@@ -55,7 +55,10 @@ type Recipe struct {
 	Context    string            `json:"context,omitempty"`
 	Target     string            `json:"target,omitempty"`
 	Args       map[string]string `json:"args,omitempty"`
-	// FromLine is the line of From in the recipe.
+	// Base names a template to restore, in place of an image to boot. The machine
+	// is then that template's, so CPUs and the sizes are zero.
+	Base string `json:"base,omitempty"`
+	// FromLine is the line of From, or of Base, in the recipe.
 	FromLine int `json:"-"`
 
 	CPUs   int   `json:"cpus"`

@@ -147,6 +147,7 @@ var valid = []string{
 	"from: x\nenv: [A=b=c, D=]\nuser: 1000\nnetwork: none\nallow: example.test",
 	"from: x\ncpu_template: cpu.json\nmemory: 1.1g\nnetwork: []",
 	"from: x\nstart: {run: image, user: 'www:www'}\nready: 80\ncheck: true",
+	"base: terminal:1\nwarmup: pip install x",
 	"from: x\nready: https://localhost/health",
 	"from: x\nready: [test, -e, /tmp/up]",
 	"from: x\nready: {tcp: 'localhost:80', command: {run: warmup.sh, timeout: 1m30s}}",

@@ -20,7 +20,7 @@ type recipeFlags struct {
 
 func (r *recipeFlags) add(cmd *cobra.Command) {
 	f := cmd.Flags()
-	f.StringVar(&r.from, "from", "", "use `IMAGE` in place of the recipe's, or of its Dockerfile's base")
+	f.StringVar(&r.from, "from", "", "use `IMAGE` in place of the recipe's, or of its Dockerfile's base; for a recipe with base, a template")
 	f.StringVar(&r.target, "target", "", "build the Dockerfile up to `STAGE`")
 	f.StringArrayVar(&r.buildArgs, "build-arg", nil, "set a Dockerfile's ARG as `NAME=VALUE`, or NAME to take it from the environment (repeatable)")
 	f.StringArrayVar(&r.contexts, "build-context", nil, "let a stage's or an image's name stand for `NAME=DIR` or NAME=docker-image://IMAGE (repeatable)")
