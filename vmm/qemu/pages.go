@@ -108,7 +108,7 @@ func (m mapping) read(buf []byte, base int64, parts []vmm.Range) error {
 func (v *vm) copyThroughMonitor(ctx context.Context, out *os.File, ranges []vmm.Range) error {
 	// A command costs as much as copying this much. But on FUSE, a page that is
 	// read needlessly may be a download.
-	bridged := int64(256 << 10)
+	bridged := int64(128 << 10)
 	if onFUSE(v.spec.Restore.Memory) {
 		bridged = 0
 	}
@@ -123,6 +123,9 @@ func (v *vm) copyThroughMonitor(ctx context.Context, out *os.File, ranges []vmm.
 		return err
 	}
 	defer pipe.Close()
+	if raw, err := pipe.SyscallConn(); err == nil { // a smaller one is only slower
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, window) })
+	}
 	return copyRanges(ctx, out, ranges, func(buf []byte, base int64, parts []vmm.Range) error {
 		var spans []vmm.Range
 		for _, r := range parts {
