@@ -35,6 +35,9 @@ type Options struct {
 	// Secrets are for RUN --mount=type=secret, by id. A template that holds the
 	// bytes of one is refused.
 	Secrets map[string][]byte
+	// SSH is for RUN --mount=type=ssh and ADD of a Git repository, by id: the socket
+	// of an agent, or files of private keys. A step can sign with them, and not read them.
+	SSH map[string][]string
 	// Allow adds to what the recipe lets the guest reach during the build.
 	Allow []string
 

@@ -9,8 +9,10 @@ import (
 	"path/filepath"
 
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
+	"golang.org/x/crypto/ssh/agent"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile"
+	"github.com/sbxkit/sbxkit/builder/internal/sshagent"
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
@@ -29,6 +31,8 @@ type source struct {
 	image    *image.Image                    // nil until the Dockerfile has run
 	settings dockerspec.DockerOCIImageConfig // the image's
 	plan     *dockerfile.Build               // nil without a Dockerfile
+
+	agents []*sshagent.Agent
 
 	// An image downloads its layers under the context that it was opened with,
 	// so that context lasts for several stages.
@@ -51,6 +55,9 @@ func (s *source) close() {
 	s.cancel()
 	if s.plan != nil {
 		s.plan.Close()
+	}
+	for _, lent := range s.agents {
+		lent.Close()
 	}
 }
 
@@ -99,6 +106,14 @@ func (b *build) openSource(ctx context.Context) (err error) {
 func (b *build) planDockerfile() (err error) {
 	s, options := b.source, dockerfileOptions(b.recipe, b.opts)
 	options.CacheDir, options.ImageCacheDir, options.Log = filepath.Join(b.dirs.Builds(), "dockerfile"), b.imageCache(), b.log
+	options.SSH = map[string]agent.Agent{}
+	for id, paths := range b.opts.SSH {
+		lent, err := sshagent.Open(paths)
+		if err != nil {
+			return invalidf("--ssh %s: %w", id, err)
+		}
+		s.agents, options.SSH[id] = append(s.agents, lent), lent
+	}
 	options.Boot = func(context.Context) (boot.Spec, error) { return b.bootSpec(), nil }
 	options.OnFailure = func(ctx context.Context, m *machine.Machine, failed guest.Command) {
 		b.offerShell(ctx, m.Guest, failed, errors.New("the step failed"))

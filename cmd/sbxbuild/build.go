@@ -1,10 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -27,7 +30,7 @@ type buildFlags struct {
 }
 
 func newBuildCommand() *cobra.Command {
-	var opts builder.Options
+	opts := builder.Options{SSH: map[string][]string{}}
 	var flags buildFlags
 	cmd := &cobra.Command{
 		Use:   "build [DIR|FILE]",
@@ -51,6 +54,14 @@ prove that the snapshot restores. No tag moves unless all of that works.
 	f := cmd.Flags()
 	f.VarP(refValue{&opts.Tag}, "tag", "t", "the template's local `NAME:TAG` (default: --push's, else the recipe's name)")
 	f.StringArrayVar(&flags.secrets, "secret", nil, "give RUN --mount=type=secret the secret `id=ID,src=FILE` or id=ID,env=NAME (repeatable)")
+	f.Func("ssh", "lend RUN --mount=type=ssh an agent, as `ID` for $SSH_AUTH_SOCK, ID=SOCKET or ID=KEYFILE,... (repeatable)", func(s string) error {
+		id, paths, _ := strings.Cut(s, "=")
+		if paths = cmp.Or(paths, os.Getenv("SSH_AUTH_SOCK")); id == "" || paths == "" {
+			return errors.New("write default=KEYFILE, or default with $SSH_AUTH_SOCK set")
+		}
+		opts.SSH[id] = strings.Split(paths, ",")
+		return nil
+	})
 	f.StringArrayVar(&opts.Allow, "allow", nil, "let the build reach `HOST[:PORT]` too (repeatable)")
 	f.BoolVar(&opts.NoCache, "no-cache", false, "run every Dockerfile step, and build even if nothing has changed")
 	f.Func("cache-from", "take Dockerfile steps from the cache at `REF` (repeatable)", func(s string) error {

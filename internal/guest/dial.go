@@ -16,7 +16,16 @@ func (c *Client) DialStream(ctx context.Context, port int) (wire.Conn, error) {
 	if port < 1 || port > 65535 {
 		return nil, fmt.Errorf("port %d is not between 1 and 65535", port)
 	}
-	conn, err := c.open(ctx, wire.Request(wire.OpDial, &wire.Dial{Port: port}))
+	return c.connection(ctx, wire.OpDial, &wire.Dial{Port: port})
+}
+
+// Accept waits for a program in the guest to connect to a socket that Prepare mounted.
+func (c *Client) Accept(ctx context.Context, socket string) (wire.Conn, error) {
+	return c.connection(ctx, wire.OpAccept, &wire.PathRequest{Path: socket})
+}
+
+func (c *Client) connection(ctx context.Context, op wire.Op, args wire.Record) (wire.Conn, error) {
+	conn, err := c.open(ctx, wire.Request(op, args))
 	if err != nil {
 		return nil, err
 	}
@@ -27,7 +36,7 @@ func (c *Client) DialStream(ctx context.Context, port int) (wire.Conn, error) {
 	}
 	if err != nil {
 		_ = conn.Close()
-		return nil, explain(ctx, wire.OpDial, err)
+		return nil, explain(ctx, op, err)
 	}
 	return conn, nil
 }

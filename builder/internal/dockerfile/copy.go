@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/gitsource"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
@@ -37,7 +38,7 @@ func (p *planner) planCopy(s *stage, c *instructions.CopyCommand) error {
 	}
 	var origins []*origin
 	for _, source := range c.SourcePaths {
-		if isURL(source) || isGit(source) {
+		if isURL(source) || gitsource.Names(source) {
 			return invalidf("COPY cannot fetch a URL: use ADD")
 		}
 		o := template
@@ -48,42 +49,47 @@ func (p *planner) planCopy(s *stage, c *instructions.CopyCommand) error {
 }
 
 func (p *planner) planAdd(s *stage, c *instructions.AddCommand) error {
-	if c.Checksum != "" {
-		if len(c.SourcePaths) != 1 || !isURL(c.SourcePaths[0]) {
-			return invalidf("--checksum needs exactly one source, a URL")
-		}
-		if sum := digest.Digest(c.Checksum); sum.Validate() != nil || sum.Algorithm() != digest.SHA256 {
-			return invalidf("--checksum=%s is not sha256: and 64 lower-case hex digits", c.Checksum)
-		}
+	if c.Checksum != "" && len(c.SourcePaths) != 1 {
+		return invalidf("--checksum needs exactly one source: give each its own ADD")
 	}
 	var origins []*origin
 	for _, source := range c.SourcePaths {
-		o := &origin{selector: files.Selector{Pattern: source, Exclude: c.ExcludePatterns}, checksum: c.Checksum, unpack: true}
-		switch {
-		case isGit(source):
-			return invalidf("ADD of a Git repository is not supported: use RUN git clone")
-		case isURL(source) && len(c.ExcludePatterns) > 0:
-			return invalidf("--exclude is not supported with a URL")
-		case isURL(source):
-			o.kind, o.unpack = fromURL, false
+		o, err := addOrigin(c, source)
+		if err == nil {
+			origins = append(origins, o)
+		} else if err = p.unlessUnknown(p.at(c.Location()), err); err != nil {
+			return invalid(err)
 		}
-		if c.Unpack != nil {
-			o.unpack = *c.Unpack
-		}
-		origins = append(origins, o)
 	}
 	return p.addCopy(s, c, c.SourcesAndDest, copyAction{chown: c.Chown, chmod: c.Chmod, link: c.Link}, origins)
 }
 
-func isURL(source string) bool {
-	return strings.HasPrefix(source, "http://") || strings.HasPrefix(source, "https://")
+func addOrigin(c *instructions.AddCommand, source string) (_ *origin, err error) {
+	o := &origin{selector: files.Selector{Pattern: source, Exclude: c.ExcludePatterns}, checksum: c.Checksum}
+	switch {
+	case gitsource.Names(source):
+		if o.git, err = gitsource.Parse(source, c.Checksum, c.KeepGitDir); err != nil {
+			return nil, err
+		}
+		o.kind, o.selector.Pattern, o.selector.Literal = fromGit, "/"+o.git.Subdir, true
+	case isURL(source):
+		if address, err := url.Parse(source); err != nil || address.Host == "" {
+			return nil, fmt.Errorf("%s is not a URL: write it like https://HOST/FILE", source)
+		}
+		if sum := digest.Digest(c.Checksum); sum != "" && (sum.Validate() != nil || sum.Algorithm() != digest.SHA256) {
+			return nil, fmt.Errorf("--checksum=%s is not sha256: and 64 lower-case hex digits", c.Checksum)
+		}
+		o.kind, o.unpack = fromURL, c.Unpack != nil && *c.Unpack
+	case c.Checksum != "":
+		return nil, fmt.Errorf("--checksum is for a URL or a Git repository, and %s is neither: remove the flag", source)
+	default:
+		o.unpack = c.Unpack == nil || *c.Unpack
+	}
+	return o, nil
 }
 
-func isGit(source string) bool {
-	if parsed, err := url.Parse(source); err == nil && isURL(source) {
-		return strings.HasSuffix(parsed.Path, ".git")
-	}
-	return strings.HasPrefix(source, "git@") || strings.HasPrefix(source, "git://") || strings.HasPrefix(source, "ssh://")
+func isURL(source string) bool {
+	return strings.HasPrefix(source, "http://") || strings.HasPrefix(source, "https://")
 }
 
 func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.SourcesAndDest, a copyAction, origins []*origin) error {
@@ -111,7 +117,7 @@ func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.So
 		if o.selector.Pattern == "" {
 			p.warn(at, "a source is empty, so it stands for all files: is a variable not set?")
 		}
-		if o.kind == fromContext || o.kind == fromStage {
+		if o.kind != fromURL {
 			if err := o.selector.Check(); err != nil {
 				return invalid(err)
 			}

@@ -246,7 +246,9 @@ func TestAddURL(t *testing.T) {
 		switch etag := `"` + digest.FromString(content.Load().(string)).Encoded() + `"`; {
 		case r.URL.Path == "/busy":
 			w.WriteHeader(http.StatusServiceUnavailable)
-		case r.URL.Path != "/dir/file":
+		case r.URL.Path == "/private" && r.Header.Get("Authorization") != "Bearer made-up-token":
+			w.WriteHeader(http.StatusUnauthorized)
+		case r.URL.Path != "/dir/file" && r.URL.Path != "/private":
 			http.NotFound(w, r)
 		default:
 			if r.Header.Get("If-None-Match") != etag {
@@ -280,6 +282,10 @@ func TestAddURL(t *testing.T) {
 	content.Store(string(testimage.Tar(t, testimage.File("inner", "I"))))
 	add("--unpack", "/dir/file")
 	p.equal("an unpacked download", p.build().files, tree{"tmp/inner": file + "I"})
+	add("--exclude=none", "/private")
+	p.refused(ErrInvalid, "id=HTTP_AUTH_TOKEN_"+egress.HostName)
+	p.opts.Secrets = map[string][]byte{"HTTP_AUTH_TOKEN_" + egress.HostName: []byte("made-up-token\n")}
+	p.equal("a private file", len(p.build().files), 1)
 	add("", "/gone")
 	p.refused(ErrInvalid, "404")
 	add("", "/busy")

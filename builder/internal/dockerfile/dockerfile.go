@@ -15,6 +15,7 @@ import (
 
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/crypto/ssh/agent"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
@@ -25,6 +26,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/registry/image"
+	"github.com/sbxkit/sbxkit/rootfs"
 )
 
 const defaultStepTimeout = time.Hour
@@ -45,6 +47,8 @@ type Options struct {
 	From      string
 	BuildArgs map[string]string
 	Secrets   map[string][]byte
+	// SSH has the agents for ssh mounts by id. "default" is also for ADD.
+	SSH map[string]agent.Agent
 
 	// CacheDir holds the step cache, and ImageCacheDir the layers of base images.
 	CacheDir, ImageCacheDir string
@@ -75,6 +79,8 @@ type Build struct {
 	runner   runner
 	// trees are the stages and images that steps have copied from.
 	trees map[*state]files.Image
+	// clones hold the files of Git repositories.
+	clones []*rootfs.Tree
 	// volumeReset says that NoCache has emptied the cache mounts already.
 	volumeReset bool
 }
@@ -143,7 +149,12 @@ func (b *Build) Run(ctx context.Context) (*image.Image, []StepResult, error) {
 }
 
 // Close frees the build's files.
-func (b *Build) Close() error { return errors.Join(b.contexts.Close(), b.cache.Close()) }
+func (b *Build) Close() error {
+	for _, tree := range b.clones {
+		tree.Close()
+	}
+	return errors.Join(b.contexts.Close(), b.cache.Close())
+}
 
 func (b *Build) logf(format string, args ...any) { b.opts.Log.Printf(format, args...) }
 

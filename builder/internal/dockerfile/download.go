@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"os"
 	"path"
+	"strings"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -73,6 +74,12 @@ func (b *Build) fetch(ctx context.Context, address *url.URL, cached downloaded) 
 	if err != nil {
 		return downloaded{}, invalid(err)
 	}
+	if header, ok := b.opts.Secrets["HTTP_AUTH_HEADER_"+address.Hostname()]; ok {
+		request.Header.Set("Authorization", strings.TrimSpace(string(header)))
+	}
+	if token, ok := b.opts.Secrets["HTTP_AUTH_TOKEN_"+address.Hostname()]; ok {
+		request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
+	}
 	// If-Modified-Since is not sent: it misses a file that was put back to an older one.
 	if cached.path != "" && cached.ETag != "" {
 		request.Header.Set("If-None-Match", cached.ETag)
@@ -90,6 +97,8 @@ func (b *Build) fetch(ctx context.Context, address *url.URL, cached downloaded) 
 		return cached, nil
 	case status == http.StatusTooManyRequests || status >= http.StatusInternalServerError:
 		return downloaded{}, errkind.Mark(fmt.Errorf("the server answered %d %s", status, http.StatusText(status)), registry.ErrTemporary)
+	case status == http.StatusUnauthorized:
+		return downloaded{}, invalidf("the server answered 401 Unauthorized: pass --secret id=HTTP_AUTH_TOKEN_%s,env=NAME", address.Hostname())
 	case status != http.StatusOK:
 		return downloaded{}, invalidf("the server answered %d %s", status, http.StatusText(status))
 	}

@@ -23,10 +23,10 @@ const volumeSize = 8 << 30
 
 // write makes the drives of the step's VM, and runs it.
 func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) (err error) {
-	for _, id := range a.missingSecrets {
-		b.logf("warning: %s: the secret %s was not given, so the step runs without it", s.at, id)
+	for _, what := range a.missing {
+		b.logf("warning: %s: %s was not given, so the step runs without it", s.at, what)
 	}
-	j := job{command: a.command, mounts: a.mounts, offline: a.offline, dir: b.cache.TempPath()}
+	j := job{command: a.command, mounts: a.seeded(), agents: a.agents, offline: a.offline, dir: b.cache.TempPath()}
 	defer os.RemoveAll(j.dir)
 	if j.rootfs, err = b.rootDrive(ctx, s.parent); err != nil {
 		return fmt.Errorf("writing the step's root filesystem: %w", err)

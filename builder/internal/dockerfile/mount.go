@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
@@ -14,39 +15,74 @@ import (
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
 )
 
-// planMount adds one --mount to a RUN step.
+// planMount adds one --mount to a RUN step. As in Docker, an option that its type has no use for means nothing.
 func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error {
-	if err := checkMount(m); err != nil {
-		return err
-	}
 	mount := wire.Mount{Target: s.absolute(m.Target), ReadOnly: m.ReadOnly, UID: number(m.UID), GID: number(m.GID), Mode: number(m.Mode)}
+	switch {
+	case m.Target == "" && m.Type != instructions.MountTypeSecret && m.Type != instructions.MountTypeSSH:
+		return invalidf("a %s mount needs a target: add target=DIR", m.Type)
+	case m.Target != "" && mount.Target == "/":
+		return invalidf("a mount cannot cover /: give it another target, or set WORKDIR first")
+	}
 	switch m.Type {
 	case instructions.MountTypeSecret:
 		return p.planSecret(a, m, mount)
-	case instructions.MountTypeTmpfs:
-		mount.Size = m.SizeLimit
+	case instructions.MountTypeSSH:
+		return p.planSSH(a, m, mount)
 	case instructions.MountTypeCache:
-		// As in Docker, another owner or mode makes it another directory.
-		id := fmt.Sprint(cmp.Or(m.CacheID, mount.Target), "\x00", mount.UID, mount.GID, mount.Mode)
-		mount.Device, mount.Source = boot.StateDevice, "/"+digest.FromString(id).Encoded()[:32]
+		return p.planCache(s, a, m, mount)
 	case instructions.MountTypeBind:
-		o := &origin{selector: files.Selector{Pattern: cmp.Or(m.Source, "/"), Literal: true}}
-		if m.From != "" {
-			var err error
-			o.kind = fromStage
-			if o.stage, err = p.source(s, m.From, a.at); err != nil {
-				return err
-			}
-		}
-		mount.Device, mount.Source, mount.Overlay = boot.ProjectDevice, bindSource(len(a.origins)), !m.ReadOnly
-		a.origins = append(a.origins, o)
-		a.read.add("the source of the mount at "+mount.Target, o.describe())
+		return p.planBind(s, a, m, mount)
 	}
-	if mount.Target == "/" {
-		return invalidf("a mount cannot cover /: give it another target, or set WORKDIR first")
+	mount.Size = m.SizeLimit
+	a.addMount(mount)
+	return nil
+}
+
+func (p *planner) planBind(s *stage, a *runAction, m *instructions.Mount, mount wire.Mount) (err error) {
+	o := &origin{selector: files.Selector{Pattern: cmp.Or(m.Source, "/"), Literal: true}}
+	if m.From != "" {
+		o.kind = fromStage
+		if o.stage, err = p.source(s, m.From, a.at); err != nil {
+			return err
+		}
+	}
+	mount.Device, mount.Source, mount.Overlay = boot.ProjectDevice, bindSource(len(a.origins)), !mount.ReadOnly
+	a.origins = append(a.origins, o)
+	a.read.add("the source of the mount at "+mount.Target, o.describe())
+	a.addMount(mount)
+	return nil
+}
+
+func (p *planner) planCache(s *stage, a *runAction, m *instructions.Mount, mount wire.Mount) error {
+	// As in Docker, another owner or mode makes it another directory.
+	id := fmt.Sprint(p.builtInArg(argCacheNamespace), cmp.Or(m.CacheID, mount.Target), "\x00", mount.UID, mount.GID, mount.Mode)
+	mount.Device, mount.Source = boot.StateDevice, path.Join(cacheDir(id), path.Join("/", m.Source))
+	if m.From != "" && m.From != scratch {
+		// What it starts with is mounted first, in the same place, and copied from there.
+		if err := p.planBind(s, a, m, wire.Mount{Target: mount.Target, ReadOnly: true}); err != nil {
+			return err
+		}
+		mount.Seed, mount.Source = mount.Target, cacheDir(id)
+		a.seeds[mount.Target] = a.origins[len(a.origins)-1]
 	}
 	a.addMount(mount)
 	return nil
+}
+
+func cacheDir(id string) string { return "/" + digest.FromString(id).Encoded()[:32] }
+
+// seeded returns the step's mounts, once the files of the stages that it reads are
+// known. A cache that starts with other files is another directory.
+func (a *runAction) seeded() []wire.Mount {
+	mounts := slices.Clone(a.mounts)
+	for i, m := range mounts {
+		if m.Seed != "" {
+			seed := a.seeds[m.Target]
+			mounts[i].Source = cacheDir(hash(m.Source, seed.selector.Pattern, hashLayers(seed.stage.files.layers)))
+		}
+	}
+	return mounts
 }
 
 func bindSource(origin int) string { return fmt.Sprintf("/%d", origin) }
@@ -56,33 +92,6 @@ func number(n *uint64) uint32 {
 		return 0
 	}
 	return uint32(*n)
-}
-
-// checkMount refuses what the parser takes but we would not honour.
-func checkMount(m *instructions.Mount) error {
-	secret, bind := m.Type == instructions.MountTypeSecret, m.Type == instructions.MountTypeBind
-	unsupported := ""
-	switch {
-	case m.Type == instructions.MountTypeSSH:
-		return invalidf("--mount=type=ssh is not supported: pass a key with type=secret")
-	case m.Target == "" && !secret:
-		return invalidf("a %s mount needs a target", m.Type)
-	case m.From != "" && !bind:
-		unsupported = "from"
-	case m.Source != "" && !bind && !secret:
-		unsupported = "source"
-	case m.Env != nil && !secret:
-		unsupported = "env"
-	case m.CacheID != "" && !secret && m.Type != instructions.MountTypeCache:
-		unsupported = "id"
-	case secret && !m.ReadOnly:
-		unsupported = "rw"
-	case m.Type == instructions.MountTypeTmpfs && m.ReadOnly:
-		unsupported = "ro"
-	default:
-		return nil
-	}
-	return invalidf("a %s mount does not support %s", m.Type, unsupported)
 }
 
 // addMount adds a mount. Its Data, a secret, is no part of the step's key: a
@@ -99,7 +108,7 @@ func (p *planner) planSecret(a *runAction, m *instructions.Mount, mount wire.Mou
 		if m.Required && !p.linting {
 			return invalidf("the secret %s is required: pass --secret id=%[1]s,src=FILE", id)
 		}
-		a.missingSecrets = append(a.missingSecrets, id)
+		a.missing = append(a.missing, "the secret "+id)
 		return nil
 	}
 	variable := ""
@@ -117,7 +126,7 @@ func (p *planner) planSecret(a *runAction, m *instructions.Mount, mount wire.Mou
 		}
 		mount.Target = path.Join(wire.SecretsDir, path.Base(id))
 	}
-	mount.File, mount.Data, mount.Mode = true, value, cmp.Or(mount.Mode, 0o400)
+	mount.File, mount.ReadOnly, mount.Data, mount.Mode = true, true, value, cmp.Or(mount.Mode, 0o400)
 	a.addMount(mount)
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/gitsource"
 )
 
 type originKind int
@@ -17,6 +18,7 @@ const (
 	fromStage              // or from an image
 	fromHeredoc
 	fromURL
+	fromGit
 )
 
 // origin is where one argument of COPY or ADD, or one bind mount, gets its files.
@@ -27,6 +29,7 @@ type origin struct {
 	// context is the directory of a named context, or empty for the main one.
 	context  string
 	stage    *stage
+	git      *gitsource.Source
 	heredoc  string
 	checksum string
 	unpack   bool
@@ -105,6 +108,8 @@ func (b *Build) findSources(ctx context.Context, o *origin) error {
 		return o.selectFrom(files.Memory{o.selector.Pattern: o.heredoc})
 	case fromURL:
 		return b.download(ctx, o)
+	case fromGit:
+		return b.clone(ctx, o)
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
+	"golang.org/x/crypto/ssh/agent"
 
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -23,8 +24,11 @@ type runAction struct {
 	command guest.Command
 	mounts  []wire.Mount
 	offline bool
-	// missingSecrets are optional ones that the build was not given.
-	missingSecrets []string
+	// agents and seeds are those of ssh and cache mounts, by their targets.
+	agents map[string]agent.Agent
+	seeds  map[string]*origin
+	// missing names the optional secrets and agents that the build was not given.
+	missing []string
 	// read and origins collect what the step reads while it is planned. Origin
 	// N is a bind mount's, and appears in the project drive as /N.
 	read    inputs
@@ -43,6 +47,7 @@ func (p *planner) planRun(s *stage, c *instructions.RunCommand) error {
 		p.warn(p.at(c.Location()), "a microVM gets no device of the host's, so the step runs without %s", device.Name)
 	}
 	a := &runAction{at: p.at(c.Location()), offline: instructions.GetNetwork(c) == instructions.NetworkNone, read: inputs{}}
+	a.agents, a.seeds = map[string]agent.Agent{}, map[string]*origin{}
 	line, script := withHeredocs(c.ShellDependantCmdLine)
 	a.command = guest.Command{Argv: s.argv(line), Env: p.withProxies(s.variables), User: s.config.User, Dir: s.absolute(".")}
 	if len(line.CmdLine) == 0 || a.command.Argv[0] == "" {

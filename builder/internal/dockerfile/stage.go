@@ -13,6 +13,8 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sbxkit/sbxkit/internal/guest"
 )
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -165,6 +167,8 @@ func (s *stage) configure(command instructions.Command) error {
 		s.config.Healthcheck = c.Health
 	case *instructions.StopSignalCommand:
 		s.config.StopSignal = c.Signal
+		_, err := guest.ParseSignal(c.Signal)
+		return err
 	case *instructions.VolumeCommand:
 		if s.config.Volumes == nil {
 			s.config.Volumes = map[string]struct{}{}

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/crypto/ssh/agent"
+
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -23,6 +25,7 @@ import (
 type job struct {
 	command guest.Command
 	mounts  []wire.Mount
+	agents  map[string]agent.Agent // by their sockets in the guest
 	offline bool
 	// dir is for the runner's own files. It does not exist yet.
 	dir string
@@ -68,6 +71,11 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 	defer m.Close()
 	if err := m.Guest.Prepare(ctx, wire.Prepare{Mounts: j.mounts}); err != nil {
 		return errkind.Mark(m.Explain(err), ErrStep)
+	}
+	serving, stop := context.WithCancel(ctx)
+	defer stop()
+	for socket, lent := range j.agents {
+		go serveAgent(serving, m.Guest, socket, lent)
 	}
 	if err := r.execute(ctx, m.Machine, spec, j.command); err != nil {
 		if ctx.Err() != nil {

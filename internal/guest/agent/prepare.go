@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/guest/agent/files"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -25,8 +27,9 @@ type mounts struct {
 	staged   int               // names the private paths
 	drives   map[string]string // where each device's root is
 	overlays map[string]overlay
-	active   []string // mount points, oldest first
-	made     []string // paths made to mount on, parents first
+	sockets  map[string]int // the listener behind each target
+	active   []string       // mount points, oldest first
+	made     []string       // paths made to mount on, parents first
 }
 
 func (a *agent) prepare(c *call) (wire.Record, error) {
@@ -82,6 +85,8 @@ func (ms *mounts) add(m wire.Mount) error {
 	switch {
 	case m.Device != "":
 		return ms.addDrive(m)
+	case m.Socket:
+		return ms.addSocket(m)
 	case m.File:
 		source := ms.stage()
 		if err := errors.Join(os.WriteFile(source, m.Data, 0o400), own(source, m.UID, m.GID, m.Mode)); err != nil {
@@ -96,7 +101,11 @@ func (ms *mounts) add(m wire.Mount) error {
 	if m.Size > 0 {
 		options += fmt.Sprintf(",size=%d", m.Size)
 	}
-	return ms.mountOn(m.Target, true, func(dir string) error { return mountAt("tmpfs", dir, "tmpfs", 0, options) })
+	var flags uintptr
+	if m.ReadOnly {
+		flags = unix.MS_RDONLY
+	}
+	return ms.mountOn(m.Target, true, func(dir string) error { return mountAt("tmpfs", dir, "tmpfs", flags, options) })
 }
 
 func (ms *mounts) addDrive(m wire.Mount) error {
@@ -118,6 +127,12 @@ func (ms *mounts) addDrive(m wire.Mount) error {
 	}
 	source = filepath.Join(ms.drives[m.Device], source)
 	info, err := os.Stat(source)
+	if errors.Is(err, fs.ErrNotExist) && m.Seed != "" {
+		if err := seed(source, m); err != nil {
+			return err
+		}
+		info, err = os.Stat(source)
+	}
 	if errors.Is(err, fs.ErrNotExist) && os.MkdirAll(source, 0o755) == nil {
 		if err := own(source, m.UID, m.GID, m.Mode); err != nil {
 			return err
@@ -133,6 +148,22 @@ func (ms *mounts) addDrive(m wire.Mount) error {
 		return ms.addFileOverlay(source, m.Target)
 	}
 	return ms.bind(source, m.Target, m.ReadOnly)
+}
+
+// seed makes source at once, so that a guest that is killed leaves no half of it.
+func seed(source string, m wire.Mount) error {
+	from, err := filepath.EvalSymlinks(m.Seed)
+	partial := source + ".new"
+	if err = cmp.Or(err, os.RemoveAll(partial)); err == nil {
+		err = files.CopyTree(from, partial)
+	}
+	if err == nil && m.UID|m.GID|m.Mode != 0 {
+		err = own(partial, m.UID, m.GID, m.Mode)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(partial, source)
 }
 
 // ownIfChanged spares a lasting volume a journal commit at every start.

@@ -39,6 +39,10 @@ type Mount struct {
 	// UID, GID and Mode are given to a file, a tmpfs, or a writable drive's
 	// Source. A zero Mode keeps the default.
 	UID, GID, Mode uint32
+	// Seed is a path in the guest, of which a missing Source is made as a copy.
+	Seed string
+	// Socket shows a listening socket, whose connections OpAccept takes.
+	Socket bool
 }
 
 func (m *Mount) fields(c *codec) {
@@ -53,6 +57,8 @@ func (m *Mount) fields(c *codec) {
 	number(c, &m.UID)
 	number(c, &m.GID)
 	number(c, &m.Mode)
+	text(c, &m.Seed)
+	flag(c, &m.Socket)
 }
 
 // File is a small file that is replaced atomically. Missing parents are made.

@@ -36,6 +36,7 @@ const (
 	OpWatch                   // after KindStarted, a KindEntry follows for each Event
 	OpRead                    // KindData follows
 	OpWrite                   // the host sends KindData, then KindEnd -> FileInfo
+	OpAccept                  // PathRequest; after KindDone the stream is a connection to a Mount's socket
 	opEnd
 )
 
@@ -43,7 +44,7 @@ const (
 func (op Op) String() string {
 	names := [...]string{
 		"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed",
-		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write",
+		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write", "accept",
 	}
 	if op == 0 || int(op) >= len(names) {
 		return fmt.Sprintf("operation %d", uint8(op))
