@@ -7,7 +7,7 @@ memory: 1GiB
 # If those are a server, turn this on: while it is off, no sandbox starts with it warm.
 # start: image
 
-# The build waits for this after start.
+# The build waits for this after start. "image" waits for the Dockerfile's HEALTHCHECK.
 # ready: {http: "http://127.0.0.1:8080/"}
 
 # Runs before the snapshot. What it reads is in memory in every sandbox.
