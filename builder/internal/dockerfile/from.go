@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
@@ -17,6 +18,9 @@ const (
 	scratch      = "scratch"
 	hostPlatform = "linux/" + runtime.GOARCH
 )
+
+// placeholder matches a name in capitals, such as BASE_IMAGE, which no image can have.
+var placeholder = regexp.MustCompile(`^[A-Z][A-Z0-9_-]*$`)
 
 // base returns what a stage's FROM names: an earlier stage, or -1 and an image.
 func (p *planner) base(index int) (int, string, error) {
@@ -66,6 +70,12 @@ func (p *planner) start(index int) (base *stage, err error) {
 		base, err = p.image(p.opts.From, "", arch)
 	case name == "":
 		return nil, invalidf("%s is empty: give the ARG a default before the first FROM, or pass --build-arg", from.BaseName)
+	case index == p.root && placeholder.MatchString(name) && p.opts.Contexts[name] == "":
+		if !p.linting {
+			return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
+		}
+		p.warn(p.at(from.Location), "%s stands in for an image, so the build needs --from IMAGE", name)
+		base = unseenImage(name, arch)
 	default:
 		base, err = p.outside(name, arch, p.at(from.Location))
 	}
@@ -150,7 +160,7 @@ func (p *planner) image(name, dir, arch string) (*stage, error) {
 			return nil, err
 		}
 		if opened == nil {
-			s.unseen, s.config.WorkingDir = true, "/"+unknown
+			s = unseenImage(name, arch)
 		} else if s.config, err = opened.Settings(); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		} else {
@@ -159,4 +169,11 @@ func (p *planner) image(name, dir, arch string) (*stage, error) {
 	}
 	p.images[key] = s
 	return s, nil
+}
+
+// unseenImage is what lint takes an image for that it cannot look into.
+func unseenImage(name, arch string) *stage {
+	s := &stage{name: name, arch: arch, files: imageState(nil), unseen: true}
+	s.config.WorkingDir = "/" + unknown
+	return s
 }

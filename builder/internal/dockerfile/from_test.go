@@ -121,3 +121,21 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 		}
 	}
 }
+
+func TestLintWarnsOfWhatItCannotSettle(t *testing.T) {
+	for text, want := range map[string]string{
+		"FROM BASE_IMAGE":                        "Dockerfile:1: BASE_IMAGE stands in for an image",
+		"FROM base\nSTOPSIGNAL $SIGNAL":          "Dockerfile:2: this line cannot be checked",
+		"FROM base\nCOPY --chown=$UID missing /": "Dockerfile:2: missing not found",
+	} {
+		p := newProject(t, tree{"Dockerfile": text})
+		found, err := Lint(Options{File: p.opts.File})
+		if err != nil || len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], want) {
+			t.Errorf("%q: %v, with the warnings %q", text, err, found.Warnings)
+		}
+	}
+	p := newProject(t, tree{"Dockerfile": "FROM BASE_IMAGE"})
+	p.build()
+	p.opts.From = ""
+	p.refused(ErrInvalid, "Dockerfile:1: ", "pass --from IMAGE")
+}

@@ -103,7 +103,7 @@ func isStandardFrontend(name string) bool {
 func (s *syntax) add(node *parser.Node) error {
 	instruction, err := instructions.ParseInstruction(node)
 	if err != nil {
-		return err
+		return withFix(err, node)
 	}
 	if stage, ok := instruction.(*instructions.Stage); ok {
 		if i := s.stageNamed(stage.Name, len(s.stages)); i >= 0 {
@@ -124,6 +124,25 @@ func (s *syntax) add(node *parser.Node) error {
 	}
 	s.globals = append(s.globals, arg)
 	return nil
+}
+
+// withFix adds the cure to an error of the parser's, which has only the cause.
+func withFix(err error, node *parser.Node) error {
+	forms := map[string]string{
+		"FROM": "FROM IMAGE, or FROM IMAGE AS NAME", "COPY": "COPY SOURCE DEST", "ADD": "ADD SOURCE DEST", "ENV": "ENV NAME=value",
+		"SHELL": `SHELL ["/bin/bash", "-c"]`, "HEALTHCHECK": "HEALTHCHECK --interval=30s CMD COMMAND", "STOPSIGNAL": "STOPSIGNAL SIGTERM",
+	}
+	switch form := forms[strings.ToUpper(node.Value)]; {
+	case strings.ContainsRune(node.Original, '\u00a0'):
+		return fmt.Errorf("%w: the line has a no-break space, so type it again", err)
+	case strings.HasPrefix(node.Value, "```"):
+		return errors.New("this is a Markdown fence: remove the lines with ```")
+	case strings.Contains(err.Error(), "unknown flag"):
+		return fmt.Errorf("%w: the stable docker/dockerfile frontend has no such flag, so change or remove it", err)
+	case form != "":
+		return fmt.Errorf("%w: write it like %s", err, form)
+	}
+	return err
 }
 
 // checkForm refuses what a microVM cannot do. It names the flags that we honour,
