@@ -112,3 +112,18 @@ func (h HotSet) With(file string, page int64) HotSet {
 	}
 	return append(h, Extent{file, page, 1})
 }
+
+// urgentPages bounds the urgent part of a snapshot's hot set.
+const urgentPages = 32 << 20 / PageSize
+
+// Urgent is the part of a template's hot set that a start should wait for. That
+// is all of it, but for the snapshot of a sandbox, which may have touched gigabytes.
+func (h HotSet) Urgent(c *Config) HotSet {
+	var pages int64
+	for i, e := range h {
+		if pages += e.Count; pages > urgentPages && c.Sandbox != nil {
+			return h[:i]
+		}
+	}
+	return h
+}

@@ -52,3 +52,27 @@ func TestCaptureThatNamesPagesItLacksIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestMissInALargeSnapshotDoesNotReadItsWholeHotSet(t *testing.T) {
+	const pages = 12 << 10
+	tpl := snapshottest.New(t, snapshottest.Options{Pages: pages})
+	template, files := tpl.Open(t), *tpl.Bundle
+	config := *template.Config
+	files.Config, config.Sandbox = template.Config, &snapshotfmt.Sandbox{ID: "a"}
+	// The guest has read all of its image.
+	packed := must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
+		Config: &config, Template: &files, VMState: files.VMState, Scratch: files.Scratch,
+		Pages: files.Rootfs, Changed: []snapshotfmt.Extent{{File: snapshotfmt.FileMemory, Count: pages}},
+	}, tpl.Store, snapshotfmt.CaptureOptions{Base: must(template.LoadBase(t.Context()))}))
+	u := must(must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest)).NewUnpacker(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
+	defer u.Close()
+	tpl.Store.Traffic()
+	check(u.Fetch(t.Context(), snapshotfmt.FileMemory, (pages-1000)*snapshotfmt.PageSize, 1))
+	if got := tpl.Store.Traffic(); got.ReadBytes > 2<<20 {
+		t.Errorf("a miss took %+v", got)
+	}
+	check(u.FetchHot(t.Context()))
+	if got := u.Downloaded(); got < pages*snapshotfmt.PageSize {
+		t.Errorf("the hot set took only %d bytes", got)
+	}
+}

@@ -51,16 +51,22 @@ func (u *Unpacker) Fetch(ctx context.Context, name string, offset, length int64)
 }
 
 // FetchHot returns once the vmstate, the scratch disk and the hot set have been
-// written. It reads them in a few large requests.
+// written. It reads the urgent part in a few large requests, and any more as Fill would.
 func (u *Unpacker) FetchHot(ctx context.Context) error {
 	var frames []int
-	for i, hot := range u.ix.hotFrames() {
+	for i, hot := range u.urgentFrames() {
 		if hot {
 			frames = append(frames, i)
 		}
 	}
-	return u.fetchNow(ctx, frames)
+	if err := u.fetchNow(ctx, frames); err != nil {
+		return err
+	}
+	hot := u.ix.hotFrames()
+	return u.fill(ctx, func(frame int) bool { return hot[frame] })
 }
+
+func (u *Unpacker) urgentFrames() []bool { return u.ix.framesWith(u.ix.hot.Urgent(u.template.Config)) }
 
 func (u *Unpacker) fetchNow(ctx context.Context, frames []int) error {
 	u.mu.Lock()
@@ -97,13 +103,17 @@ func (u *Unpacker) runAround(frame int) run {
 
 // Fill returns once the files are whole.
 func (u *Unpacker) Fill(ctx context.Context) error {
+	return u.fill(ctx, func(int) bool { return true })
+}
+
+func (u *Unpacker) fill(ctx context.Context, wanted func(frame int) bool) error {
 	shape, workers := fillShape, min(max(6, 2*runtime.GOMAXPROCS(0)), mostRequests/2)
 	if u.opts.Background {
 		shape, workers = backgroundShape, 2
 	}
 	u.mu.Lock()
 	err := u.readJournal()
-	runs := append(u.ix.runs(shape, u.mustDownload), u.localRuns()...)
+	runs := append(u.ix.runs(shape, func(i int) bool { return wanted(i) && u.mustDownload(i) }), u.localRuns(wanted)...)
 	u.mu.Unlock()
 	if err != nil {
 		return err
@@ -123,10 +133,10 @@ func (u *Unpacker) Fill(ctx context.Context) error {
 	return group.Wait()
 }
 
-func (u *Unpacker) localRuns() []run {
+func (u *Unpacker) localRuns(wanted func(frame int) bool) []run {
 	var runs []run
 	for i := range u.ix.frames {
-		if u.done[i] || u.isRemote[i] {
+		if u.done[i] || u.isRemote[i] || !wanted(i) {
 			continue
 		}
 		if n := len(runs) - 1; n >= 0 && i-runs[n].first < localRunFrames {

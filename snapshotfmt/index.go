@@ -135,9 +135,12 @@ func withRestoreFiles(hot HotSet) HotSet {
 }
 
 // hotFrames marks the frames that a cold start reads.
-func (ix *index) hotFrames() []bool {
+func (ix *index) hotFrames() []bool { return ix.framesWith(ix.hot) }
+
+// framesWith marks the frames of set, of the nearby pages, and of what a restore needs whole.
+func (ix *index) framesWith(set HotSet) []bool {
 	hot := make([]bool, len(ix.frames))
-	for _, e := range append(withRestoreFiles(ix.hot), ix.nearby...) {
+	for _, e := range append(withRestoreFiles(set), ix.nearby...) {
 		for i := range ix.pieces(fileID(e.File), e.Page, e.Page+e.Count) {
 			hot[i] = true
 		}

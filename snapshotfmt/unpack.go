@@ -150,7 +150,7 @@ func (u *Unpacker) open(ctx context.Context, dir string) error {
 			u.total += int64(u.ix.frames[i].size)
 		}
 	}
-	hot := u.ix.hotFrames()
+	hot := u.urgentFrames()
 	u.hotRuns = u.ix.runs(hotShape, func(i int) bool { return hot[i] && u.mustDownload(i) })
 	return nil
 }

@@ -59,3 +59,21 @@ func Union(ranges []Range, gap int64) (joined []Range) {
 	}
 	return joined
 }
+
+// Without returns the parts of r that are in none of the ascending ranges.
+func (r Range) Without(ranges []Range) (rest []Range) {
+	offset := r.Offset
+	for _, cut := range ranges[sort.Search(len(ranges), func(i int) bool { return ranges[i].End() > offset }):] {
+		if cut.Offset >= r.End() {
+			break
+		}
+		if cut.Offset > offset {
+			rest = append(rest, Range{offset, cut.Offset - offset})
+		}
+		offset = cut.End()
+	}
+	if offset < r.End() {
+		rest = append(rest, Range{offset, r.End() - offset})
+	}
+	return rest
+}

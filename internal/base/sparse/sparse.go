@@ -106,21 +106,27 @@ func copyData(out, in *os.File) error {
 		return errors.Join(copyNonZero(out, in, info.Size()), out.Truncate(info.Size()))
 	}
 	for r, err := range Data(in) {
+		if err == nil {
+			err = CopyRange(out, in, r)
+		}
 		if err != nil {
-			return err
-		}
-		if _, err := in.Seek(r.Offset, io.SeekStart); err != nil {
-			return err
-		}
-		if _, err := out.Seek(r.Offset, io.SeekStart); err != nil {
-			return err
-		}
-		// Between two files this is copy_file_range: the bytes stay in the kernel.
-		if _, err := io.CopyN(out, in, r.Length); err != nil {
 			return err
 		}
 	}
 	return out.Truncate(info.Size())
+}
+
+// CopyRange copies part of in to the same offset of out, and moves both files' offsets.
+func CopyRange(out, in *os.File, r Range) error {
+	if _, err := in.Seek(r.Offset, io.SeekStart); err != nil {
+		return err
+	}
+	if _, err := out.Seek(r.Offset, io.SeekStart); err != nil {
+		return err
+	}
+	// Between two files this is copy_file_range: the bytes stay in the kernel.
+	_, err := io.CopyN(out, in, r.Length)
+	return err
 }
 
 // OnFUSE reports whether f is served by a process, which may not show its holes.

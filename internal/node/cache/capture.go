@@ -12,7 +12,6 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
-	"github.com/sbxkit/sbxkit/internal/node/overlay"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -71,7 +70,7 @@ func (e *entry) takeCapture(c *snapshotfmt.Capture) (err error) {
 		state.Changed = append(state.Changed, sparse.Range{Offset: extent.Page * snapshotfmt.PageSize, Length: extent.Count * snapshotfmt.PageSize})
 	}
 	links := map[string]string{baseFile: c.Template.Memory, snapshotfmt.FileRootfs: c.Template.Rootfs}
-	copies := map[string]string{pagesFile: c.Pages, snapshotfmt.FileVMState: c.VMState, snapshotfmt.FileScratch: c.Scratch}
+	copies := map[string]string{snapshotfmt.FileVMState: c.VMState, snapshotfmt.FileScratch: c.Scratch}
 	if c.Project != "" && c.Project == c.Template.Project {
 		links[snapshotfmt.FileProject] = c.Project
 	} else if c.Project != "" {
@@ -87,10 +86,47 @@ func (e *entry) takeCapture(c *snapshotfmt.Capture) (err error) {
 			return err
 		}
 	}
+	err = e.writePages(c.Pages, func(out, in *os.File) (err error) {
+		for i := 0; i < len(state.Changed) && err == nil; i++ {
+			err = sparse.CopyRange(out, in, state.Changed[i])
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
 	if state.Stamps, err = e.stampsOf(e.captureFiles()); err != nil {
 		return err
 	}
 	return writeJSON(e.path(captureFile), state)
+}
+
+// writePages copies from a file into the one that will be the memory.
+func (e *entry) writePages(from string, write func(out, in *os.File) error) error {
+	in, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	out, err := os.OpenFile(e.path(pagesFile), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(out.Truncate(e.manifest.Template.Files[snapshotfmt.FileMemory].Size), write(out, in), out.Close())
+}
+
+func copyAround(out, in *os.File, changed []sparse.Range) error {
+	for data, err := range sparse.Data(in) {
+		for _, r := range data.Without(changed) {
+			if err == nil {
+				err = sparse.CopyRange(out, in, r)
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // assemble makes the entry whole from an adopted capture, if it has a sound one.
@@ -106,7 +142,10 @@ func (e *entry) assemble(ctx context.Context, log *slog.Logger) (whole bool, err
 		if stamps, err := e.stampsOf(e.captureFiles()); err != nil || state.Boot != bootID() || !maps.Equal(stamps, state.Stamps) {
 			return e.empty()
 		}
-		err := overlay.Flatten(ctx, e.path(snapshotfmt.FileMemory), e.path(baseFile), e.path(pagesFile), state.Changed)
+		err := e.writePages(e.path(baseFile), func(out, in *os.File) error { return copyAround(out, in, state.Changed) })
+		if err == nil {
+			err = os.Rename(e.path(pagesFile), e.path(snapshotfmt.FileMemory))
+		}
 		if err == nil {
 			err = e.openToVMMs()
 		}
@@ -114,9 +153,9 @@ func (e *entry) assemble(ctx context.Context, log *slog.Logger) (whole bool, err
 			err = e.markWhole(wholeState{Unflushed: bootID()})
 		}
 		if whole = err == nil; !whole {
-			return errors.Join(err, e.remove(snapshotfmt.FileMemory))
+			return errors.Join(err, e.empty())
 		}
-		return e.remove(captureFile, baseFile, pagesFile)
+		return e.remove(captureFile, baseFile)
 	})
 	if whole {
 		e.cache.trim(log)

@@ -236,5 +236,5 @@ func (e *entry) writeHot(ctx context.Context, template *snapshotfmt.Template) er
 	if err != nil {
 		return err
 	}
-	return atomicfile.WriteUnflushed(e.path(hotFile), prefetch.Encode(hot))
+	return atomicfile.WriteUnflushed(e.path(hotFile), prefetch.Encode(hot.Urgent(template.Config)))
 }

@@ -54,6 +54,7 @@ func run(t *testing.T, worlds, schedulesEach int) tally {
 				for range schedulesEach {
 					w.runSchedule()
 				}
+				w.runSnapshots(schedulesEach / 4)
 			})
 		}
 	})

@@ -8,11 +8,14 @@ import (
 	"os"
 	"time"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/node/publish"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -25,9 +28,11 @@ const (
 	prune  = "prune"
 	pull   = "pull"
 	gc     = "gc"
+	// A snapshot's schedules are apart from the others'.
+	snapshot = "snapshot"
 )
 
-var jobKinds = []string{push, mirror, prune, pull, gc}
+var jobKinds = []string{push, mirror, prune, pull, gc, snapshot}
 
 func freesSpace(kind string) bool { return kind == prune || kind == gc }
 
@@ -41,6 +46,9 @@ type job struct {
 	Proxy string
 	// Impatient jobs give up soon, so that faults outlast their retries.
 	Impatient bool
+	// Capture is what a snapshot stores, and Previous the one before it.
+	Capture  *publish.Capture
+	Previous digest.Digest
 	// DieAt, if set, is the change to a filesystem at which the process is killed.
 	DieAt int
 }
@@ -71,6 +79,9 @@ func (j job) run(ctx context.Context) error {
 	opts := registry.Options{Proxy: j.Proxy, RetryDelay: time.Millisecond, StallTimeout: time.Minute}
 	if j.Impatient {
 		opts.Attempts, opts.StallTimeout = 3, 400*time.Millisecond
+	}
+	if j.Kind == snapshot {
+		return j.snapshot(ctx)
 	}
 	store, err := registry.Open(ctx, j.Store, opts)
 	if err != nil {
@@ -105,12 +116,25 @@ func (j job) publish(ctx context.Context, store registry.Store) error {
 	return err
 }
 
-func (j job) pull(ctx context.Context) error {
-	if j.Impatient { // as a boot script's deadline would
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, 2*time.Second)
-		defer cancel()
+// bound gives an impatient job a deadline, as a boot script would.
+func (j job) bound(ctx context.Context) (context.Context, context.CancelFunc) {
+	if j.Impatient {
+		return context.WithTimeout(ctx, 2*time.Second)
 	}
+	return context.WithCancel(ctx)
+}
+
+func (j job) snapshot(ctx context.Context) error {
+	ctx, cancel := j.bound(ctx)
+	defer cancel()
+	dirs, settings := j.host()
+	_, err := publish.New(dirs, settings, nil).Publish(ctx, j.Capture, publish.Options{Ref: j.Store, Previous: j.Previous})
+	return err
+}
+
+func (j job) pull(ctx context.Context) error {
+	ctx, cancel := j.bound(ctx)
+	defer cancel()
 	lease, err := j.cache().Acquire(ctx, j.Store, cache.Options{Refresh: true})
 	if err != nil {
 		return err
@@ -118,9 +142,11 @@ func (j job) pull(ctx context.Context) error {
 	return lease.Close()
 }
 
-func (j job) cache() *cache.Cache {
+func (j job) cache() *cache.Cache { return cache.Open(j.host()) }
+
+func (j job) host() (home.Dirs, config.Config) {
 	dirs, _ := home.Find(j.Home) // it is absolute
 	settings := config.Default()
 	settings.Proxy = j.Proxy
-	return cache.Open(dirs, settings)
+	return dirs, settings
 }

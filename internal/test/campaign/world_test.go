@@ -90,13 +90,7 @@ func (w *world) runSchedule() {
 	if w.place.Kind == storetest.S3 && (j.Kind == push || j.Kind == mirror) && (err != nil || trouble == network) {
 		w.leased[w.templates[n].Digest] = true
 	}
-	w.t.Logf("%s of %d, %s: %v", j.Kind, n, trouble, err)
-	w.count(func(t *tally) {
-		t.schedules++
-		if t.tried[j.Kind+" "+trouble]++; err != nil {
-			t.stopped[j.Kind+" "+trouble]++
-		}
-	})
+	w.record(j, n, trouble, err)
 	if err != nil && trouble == fullDisk && freesSpace(j.Kind) {
 		w.t.Fatal("a job that frees space must work on a full disk")
 	}
@@ -112,6 +106,16 @@ func (w *world) runSchedule() {
 	}
 }
 
+func (w *world) record(j job, n int, trouble string, err error) {
+	w.t.Logf("%s of %d, %s: %v", j.Kind, n, trouble, err)
+	w.count(func(t *tally) {
+		t.schedules++
+		if t.tried[j.Kind+" "+trouble]++; err != nil {
+			t.stopped[j.Kind+" "+trouble]++
+		}
+	})
+}
+
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
 func (w *world) pickTrouble(kind string) string {
@@ -119,7 +123,7 @@ func (w *world) pickTrouble(kind string) string {
 	if w.place.Proxy != nil && kind != gc {
 		choices = append(choices, network, network)
 	}
-	if w.disk.Small && (w.place.Proxy == nil || kind == pull || kind == gc) {
+	if w.disk.Small && (w.place.Proxy == nil || kind == pull || kind == gc || kind == snapshot) {
 		choices = append(choices, fullDisk)
 	}
 	return pick(w.random, choices...)
@@ -154,8 +158,8 @@ func (w *world) runInTrouble(j job, trouble string) error {
 // runAndKill runs j as a process, which is killed at a random request or a
 // random change to its disk, if it gets so far.
 func (w *world) runAndKill(j job) error {
-	at := 1 + w.random.IntN(map[string]int{push: 35, mirror: 60, prune: 20, pull: 35, gc: 20}[j.Kind])
-	if w.place.Proxy == nil || j.Kind == pull || j.Kind == gc {
+	at := 1 + w.random.IntN(map[string]int{push: 35, mirror: 60, prune: 20, pull: 35, gc: 20, snapshot: 90}[j.Kind])
+	if w.place.Proxy == nil || j.Kind == pull || j.Kind == gc || j.Kind == snapshot && at%3 == 0 {
 		j.DieAt = at
 	}
 	j.Impatient = j.Kind == prune // so that the notice of a dead prune lapses soon
