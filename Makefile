@@ -24,10 +24,12 @@ tools:
 images: tools
 	scripts/base-image terminal
 	scripts/base-image chromium
+	scripts/released
 
 lint: tools
 	go vet -tags soak ./...
 	golangci-lint run
+	scripts/check-api
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
 	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 

@@ -75,7 +75,7 @@ func (n *node) awaitPageFailure(sandbox host.SandboxInfo, reason string) {
 	var all []host.SandboxInfo
 	eventually(n.t, "the sandbox is reported and its VMM has ended", func() bool {
 		n.json(&all, "sbxpull", "ps", "-a")
-		return len(all) == 1 && all[0].Reason != "" && len(processesIn(n.dirs.Sandboxes())) == 0
+		return len(all) == 1 && all[0].Reason != "" && len(processesIn(n.dirs.Sandboxes(), n.dirs.Disks())) == 0
 	})
 	assertEqual(n.t, "the sandbox", all[0].ID, sandbox.ID)
 	assertContains(n.t, all[0].Reason, "pages could not be read", reason)

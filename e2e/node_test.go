@@ -2,12 +2,14 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -28,6 +30,8 @@ type node struct {
 	dirs home.Dirs
 	// env is added to the tools' environment.
 	env []string
+	// bin, if set, holds the tools in place of binDir.
+	bin string
 }
 
 func newNode(t *testing.T) *node {
@@ -77,7 +81,7 @@ type result struct {
 func (n *node) command(tool string, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	n.t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, filepath.Join(binDir, tool), args...)
+	cmd := exec.CommandContext(ctx, filepath.Join(cmp.Or(n.bin, binDir), tool), args...)
 	cmd.Env = append(append(os.Environ(), "SBX_HOME="+n.home), n.env...)
 	cmd.WaitDelay = 10 * time.Second
 	return cmd
@@ -158,15 +162,16 @@ func (n *node) assertNoSandboxes() {
 	n.t.Helper()
 	eventually(n.t, "every sandbox's files and processes are gone", func() bool {
 		left, _ := os.ReadDir(n.dirs.Sandboxes())
-		return len(left) == 0 && len(processesIn(n.dirs.Sandboxes())) == 0
+		disks, _ := os.ReadDir(n.dirs.Disks())
+		return len(left)+len(disks) == 0 && len(processesIn(n.dirs.Sandboxes(), n.dirs.Disks())) == 0
 	})
 }
 
-// processesIn lists the processes that have a file below dir open.
-func processesIn(dir string) (pids []int) {
+// processesIn lists the processes that have a file open below one of dirs.
+func processesIn(dirs ...string) (pids []int) {
 	links, _ := filepath.Glob("/proc/[0-9]*/fd/*")
 	for _, link := range links {
-		if target, _ := os.Readlink(link); strings.HasPrefix(target, dir+"/") {
+		if target, _ := os.Readlink(link); slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(target, dir+"/") }) {
 			pid, _ := strconv.Atoi(strings.Split(link, "/")[2])
 			if len(pids) == 0 || pids[len(pids)-1] != pid {
 				pids = append(pids, pid)

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bufio"
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -152,18 +153,21 @@ func TestEndsAreReported(t *testing.T) {
 	t.Parallel()
 	ref := busybox.ref(t)
 	for name, c := range map[string]struct {
-		flags  []string
-		end    func(n *node, info host.SandboxInfo) error
-		reason string
+		flags                 []string
+		end                   func(n *node, info host.SandboxInfo) error
+		reason, cause, listed string
 	}{
-		"supervisor killed": {reason: "supervisor died", end: func(_ *node, info host.SandboxInfo) error {
+		"supervisor killed": {reason: "supervisor died", cause: "killed", end: func(_ *node, info host.SandboxInfo) error {
 			return syscall.Kill(info.PID, syscall.SIGKILL)
 		}},
-		"kernel crash": {reason: "sysrq", end: func(n *node, info host.SandboxInfo) error {
+		"VMM killed": {reason: "killed from outside", cause: "killed", end: func(_ *node, info host.SandboxInfo) error {
+			return syscall.Kill(info.VMMPID, syscall.SIGKILL)
+		}},
+		"kernel crash": {reason: "sysrq", cause: "panic", end: func(n *node, info host.SandboxInfo) error {
 			n.fails("has stopped", "sbxpull", "exec", "-u", "root", info.ID, "--", "sh", "-c", "echo c >/proc/sysrq-trigger")
 			return nil
 		}},
-		"time-to-live": {reason: "time-to-live", flags: []string{"--ttl", "1s"}, end: func(*node, host.SandboxInfo) error { return nil }},
+		"time-to-live": {reason: "time-to-live", cause: "ttl", listed: "expired", flags: []string{"--ttl", "1s"}, end: func(*node, host.SandboxInfo) error { return nil }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t)
@@ -172,9 +176,10 @@ func TestEndsAreReported(t *testing.T) {
 				t.Fatal(err)
 			}
 			// No command runs meanwhile: the VMM ends by itself.
-			eventually(t, "the VMM has ended", func() bool { return len(processesIn(n.dirs.Sandboxes())) == 0 })
+			eventually(t, "the VMM has ended", func() bool { return len(processesIn(n.dirs.Sandboxes(), n.dirs.Disks())) == 0 })
 			assertEqual(t, "status", n.fails(c.reason, "sbxpull", "exec", info.ID, "--", "true").code, 125)
-			assertContains(t, n.ok("sbxpull", "ps", "-a").stdout, info.ID, "failed")
+			assertContains(t, n.ok("sbxpull", "ps", "-a").stdout, info.ID, cmp.Or(c.listed, "failed"))
+			assertEqual(t, "cause", string(n.info(info.ID).Cause), c.cause)
 			n.ok("sbxpull", "stop", info.ID)
 			assertEqual(t, "ps after stop", n.ok("sbxpull", "ps", "-aq").stdout, "")
 		})

@@ -44,6 +44,8 @@ var (
 	ErrStopped       = sandbox.ErrStopped
 	ErrNotWarm       = sandbox.ErrNotWarm
 	ErrVolumeInUse   = sandbox.ErrVolumeInUse
+	ErrConflict      = sandbox.ErrConflict
+	ErrRefused       = sandbox.ErrRefused
 	ErrOutputLimit   = sandbox.ErrOutputLimit
 	ErrNoProcess     = sandbox.ErrNoProcess
 	ErrIncompatible  = sandbox.ErrIncompatible

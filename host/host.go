@@ -3,7 +3,10 @@
 package host
 
 import (
+	"fmt"
 	"log/slog"
+	"os/exec"
+	"path/filepath"
 	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -27,6 +30,15 @@ type Options struct {
 	// AllowOtherHost takes a template from another CPU model or host kernel.
 	AllowOtherHost bool
 
+	// Supervisor is the path of a program that links this release of this package,
+	// such as sbxpull, to run as each sandbox's supervisor. The default is this
+	// program, some of whose init functions then run in every supervisor, with
+	// few of its environment's variables.
+	Supervisor string
+	// DeferConfig lets Open succeed with a broken configuration or key. Only what
+	// needs a template then fails, so running sandboxes can still be reached.
+	DeferConfig bool
+
 	// Logf is told of retries, waits and evictions.
 	Logf func(format string, args ...any)
 	// Progress is called when a download begins, with what is being downloaded.
@@ -44,13 +56,16 @@ type Progress interface {
 // Host is this machine's templates and sandboxes. It is safe for concurrent
 // use, also beside other processes, and needs no closing.
 type Host struct {
-	dirs      home.Dirs
-	config    config.Config
-	cache     *cache.Cache
-	keys      sign.Keys
-	overrides platform.Overrides
-	log       *slog.Logger
-	progress  func(what string) Progress
+	dirs   home.Dirs
+	config config.Config
+	cache  *cache.Cache
+	keys   sign.Keys
+	// broken is what was wrong with the configuration or the keys.
+	broken     error
+	supervisor string
+	overrides  platform.Overrides
+	log        *slog.Logger
+	progress   func(what string) Progress
 }
 
 // Open reads the host's configuration and keys.
@@ -60,11 +75,19 @@ func Open(opts Options) (*Host, error) {
 	if h.dirs, err = home.Find(opts.Home); err != nil {
 		return nil, err
 	}
-	if h.config, err = config.Load(h.dirs); err != nil {
-		return nil, err
+	if h.config, h.broken = config.Load(h.dirs); h.broken == nil {
+		h.keys, h.broken = sign.LoadKeys(slices.Concat(h.config.Keys, opts.Keys)...)
 	}
-	if h.keys, err = sign.LoadKeys(slices.Concat(h.config.Keys, opts.Keys)...); err != nil {
-		return nil, err
+	if h.broken != nil && !opts.DeferConfig {
+		return nil, h.broken
+	}
+	if opts.Supervisor != "" {
+		if h.supervisor, err = exec.LookPath(opts.Supervisor); err == nil {
+			h.supervisor, err = filepath.Abs(h.supervisor)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("finding the supervisor: %w", err)
+		}
 	}
 	h.overrides = platform.Overrides{
 		AllowEmulated:  opts.AllowEmulated || h.config.AllowEmulated,

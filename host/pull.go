@@ -57,6 +57,9 @@ func parseRef(ref string) (registry.Ref, error) {
 // acquire returns a template that is trusted and ready to restore, and the
 // driver that restores it. The caller closes the lease.
 func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*cache.Lease, vmm.Driver, error) {
+	if h.broken != nil {
+		return nil, nil, h.broken
+	}
 	parsed, err := registry.ResolveRef(ctx, ref, h.config.Registry(h.dirs, h.log))
 	if errors.Is(err, registry.ErrBadRef) {
 		err = errkind.Invalid(err)

@@ -53,12 +53,13 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 func (s *Sandbox) Console(ctx context.Context) ([]byte, error) { return s.inner.Console(ctx) }
 
 // Tether makes the sandbox end with this process, as StartOptions.Ephemeral does
-// for one that this process starts. Keep the Sandbox reachable until Stop.
+// for one that this process starts.
 func (s *Sandbox) Tether(ctx context.Context) error { return s.inner.Tether(ctx) }
 
 // Wait returns when the sandbox has ended: nil after Stop, else why it failed.
 func (s *Sandbox) Wait(ctx context.Context) error { return s.inner.Wait(ctx) }
 
 // Stop flushes the state volume, ends the sandbox and removes its files. Stopping
-// one that has ended is no error, and removes it from the list.
+// one that has ended is no error, and removes it from the list. The sandbox is
+// told to stop even if ctx has ended; only nil means that it is gone already.
 func (s *Sandbox) Stop(ctx context.Context) error { return s.inner.Stop(ctx) }

@@ -43,7 +43,7 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Driver, spec launch.Spec) (*Sandbox, error) {
 	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
-	spec.Hold, spec.Watch = lease.Hold, lease.Watch
+	spec.Hold, spec.Watch, spec.Executable = lease.Hold, lease.Watch, h.supervisor
 	inner, err := launch.Start(ctx, spec)
 	if err != nil {
 		return nil, err

@@ -29,6 +29,9 @@ type SyncResult struct {
 // next Sync, these templates are never evicted. There is a result for each, in
 // order, and the error joins theirs.
 func (h *Host) Sync(ctx context.Context, wanted *Wanted) ([]SyncResult, error) {
+	if h.broken != nil {
+		return nil, h.broken
+	}
 	if wanted.Deadline > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, wanted.Deadline)

@@ -13,6 +13,20 @@ const (
 	StateFailed   State = "failed"
 )
 
+// Cause is why a sandbox ended without Stop.
+type Cause string
+
+// The causes.
+const (
+	CauseTTL      Cause = "ttl"      // its time-to-live ran out
+	CauseMemory   Cause = "memory"   // the guest or the host ran out of memory
+	CauseDisk     Cause = "disk"     // a disk of the host is full
+	CausePanic    Cause = "panic"    // the guest's kernel panicked
+	CauseShutdown Cause = "shutdown" // the guest powered off or rebooted
+	CauseKilled   Cause = "killed"   // its VMM or supervisor was killed from outside
+	CauseError    Cause = "error"    // anything else
+)
+
 // Info describes a sandbox.
 type Info struct {
 	// ID is also the guest's hostname.
@@ -22,9 +36,11 @@ type Info struct {
 	// CachedTag says that the store was not asked what Template names now.
 	CachedTag bool  `json:"cachedTag,omitempty"`
 	State     State `json:"state"`
-	// Reason says why it failed.
-	Reason string `json:"reason,omitempty"`
-	VMM    string `json:"vmm"`
+	// Cause and Reason say why it failed, and Console is its console's last lines then.
+	Cause   Cause  `json:"cause,omitempty"`
+	Reason  string `json:"reason,omitempty"`
+	Console string `json:"console,omitempty"`
+	VMM     string `json:"vmm"`
 	// PID is its supervisor's.
 	PID     int       `json:"pid"`
 	VMMPID  int       `json:"vmmPid"`

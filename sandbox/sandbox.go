@@ -16,6 +16,11 @@ var (
 	ErrNotWarm = errkind.ErrNotWarm
 	// ErrVolumeInUse means that a sandbox has the state volume.
 	ErrVolumeInUse = errkind.ErrVolumeInUse
+	// ErrConflict means that something which only one can have, such as a port, is taken.
+	ErrConflict = errkind.ErrConflict
+	// ErrRefused means that a request is well formed, but cannot be met as it is:
+	// a secret's command fails, say, or the template is too old for it.
+	ErrRefused = errkind.ErrRefused
 	// ErrOutputLimit means that a command passed its MaxOutput and was killed.
 	ErrOutputLimit = errkind.ErrOutputLimit
 	// ErrIncompatible means that this host cannot restore a template.

@@ -51,11 +51,11 @@ func cachedName(info cache.Info) string {
 }
 
 func listCache(cmd *cobra.Command, _ []string) error {
-	c, _, err := openCache()
+	dirs, err := home.Find("")
 	if err != nil {
 		return err
 	}
-	infos, err := c.List()
+	infos, err := cache.Open(dirs, config.Default()).List() // no setting bears on a listing
 	if err != nil {
 		return err
 	}

@@ -50,3 +50,11 @@ func hostOptions(cmd *cobra.Command) host.Options {
 }
 
 func openHost(cmd *cobra.Command) (*host.Host, error) { return host.Open(hostOptions(cmd)) }
+
+// openSandboxes is for commands that need no template. A mistake in the
+// configuration must not keep anyone from a sandbox that runs.
+func openSandboxes(cmd *cobra.Command) (*host.Host, error) {
+	opts := hostOptions(cmd)
+	opts.DeferConfig = true
+	return host.Open(opts)
+}

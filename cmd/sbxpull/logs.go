@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -25,14 +27,17 @@ func newLogsCommand() *cobra.Command {
 				return err
 			}
 			console, err := sandbox.Console(cmd.Context())
-			if err != nil {
+			if kept := sandbox.Info().Console; err != nil && kept == "" {
 				return err
+			} else if err != nil { // it has ended, and the error says why
+				reason, _, _ := strings.Cut(err.Error(), "\n")
+				console, err = []byte(kept+"\n"), errors.New(reason)
 			}
-			return cli.Print(cmd, map[string]string{"console": string(console)}, func(w io.Writer) {
+			return cmp.Or(cli.Print(cmd, map[string]string{"console": string(console)}, func(w io.Writer) {
 				for line := range strings.Lines(string(console)) {
 					fmt.Fprint(w, printable.Text(line))
 				}
-			})
+			}), err)
 		},
 	}
 }

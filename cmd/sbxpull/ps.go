@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 func init() { root.AddCommand(newPsCommand()) }
@@ -41,7 +42,7 @@ func newPsCommand() *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().BoolVarP(&all, "all", "a", false, "also list those that are starting, wait in a pool, or failed")
+	cmd.Flags().BoolVarP(&all, "all", "a", false, "also list those that are starting, wait in a pool, or ended lately")
 	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "print only ids")
 	return cmd
 }
@@ -54,6 +55,9 @@ func printSandbox(w io.Writer, s host.SandboxInfo) {
 	template, state := s.Template, string(s.State)
 	if s.CachedTag {
 		template += " (cached tag)"
+	}
+	if s.Cause == sandbox.CauseTTL {
+		state = "expired"
 	}
 	if reason, _, _ := strings.Cut(s.Reason, "\n"); reason != "" {
 		state += ": " + reason

@@ -7,7 +7,7 @@ import (
 )
 
 func findSandbox(cmd *cobra.Command, id string) (*host.Sandbox, error) {
-	h, err := openHost(cmd)
+	h, err := openSandboxes(cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -15,7 +15,7 @@ func findSandbox(cmd *cobra.Command, id string) (*host.Sandbox, error) {
 }
 
 func listSandboxes(cmd *cobra.Command) ([]host.SandboxInfo, error) {
-	h, err := openHost(cmd)
+	h, err := openSandboxes(cmd)
 	if err != nil {
 		return nil, err
 	}

@@ -34,7 +34,7 @@ func newStateCommand() *cobra.Command {
 }
 
 func listVolumes(cmd *cobra.Command, _ []string) error {
-	h, err := openHost(cmd)
+	h, err := openSandboxes(cmd)
 	if err != nil {
 		return err
 	}
@@ -55,7 +55,7 @@ func listVolumes(cmd *cobra.Command, _ []string) error {
 }
 
 func removeVolumes(cmd *cobra.Command, names []string) error {
-	h, err := openHost(cmd)
+	h, err := openSandboxes(cmd)
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func removeVolumes(cmd *cobra.Command, names []string) error {
 }
 
 func completeVolumes(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
-	if h, err := openHost(cmd); err == nil {
+	if h, err := openSandboxes(cmd); err == nil {
 		volumes, _ := h.Volumes() // a shell has nowhere to show an error
 		for _, v := range volumes {
 			names = append(names, v.Name)

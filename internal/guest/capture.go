@@ -40,11 +40,9 @@ func (c *Client) prepareSealed(ctx context.Context, p *wire.Prepare) (offered bo
 	if err != nil {
 		return true, err
 	}
-	offered = true
 	err = c.withStream(ctx, wire.OpSealed, &wire.SealKey{Public: seal.Public()}, func(m *wire.Messages) error {
 		peer, err := m.Expect(wire.KindData)
 		if err != nil {
-			offered = !errors.Is(err, syscall.ENOSYS)
 			return err
 		}
 		message := wire.Encode(p)
@@ -57,7 +55,7 @@ func (c *Client) prepareSealed(ctx context.Context, p *wire.Prepare) (offered bo
 		_, err = m.Expect(wire.KindDone)
 		return err
 	})
-	return offered, err
+	return !errors.Is(err, syscall.ENOSYS), err
 }
 
 func randomBytes(n int) []byte {

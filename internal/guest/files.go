@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -136,7 +137,7 @@ func (c *Client) CopyIn(ctx context.Context, name, user string, r io.Reader) err
 	return c.withStream(ctx, wire.OpImport, &wire.Import{Path: name, User: user}, func(m *wire.Messages) error {
 		go func() {
 			if err := sendTar(m, tar.NewReader(r)); err != nil {
-				cancel(fmt.Errorf("reading the files to copy: %w", err))
+				cancel(errkind.Mark(fmt.Errorf("reading the files to copy: %w", err), errkind.ErrRefused))
 			}
 		}()
 		_, err := m.Expect(wire.KindDone)

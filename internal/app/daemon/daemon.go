@@ -59,13 +59,15 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer socket.release()
-	servers := map[net.Listener]*http.Server{socket: newServer(d.routes())}
+	api := newServer(d.routes())
+	servers := map[*http.Server]func() error{api: func() error { return socket.serve(api, d.Log) }}
 	if d.StatusAddress != "" {
 		status, err := net.Listen("tcp", d.StatusAddress)
 		if err != nil {
 			return fmt.Errorf("listening for status requests: %w", err)
 		}
-		servers[status] = newServer(d.statusRoutes())
+		server := newServer(d.statusRoutes())
+		servers[server] = func() error { return server.Serve(status) }
 		d.Log.Info(fmt.Sprintf("status on http://%s", status.Addr()))
 	}
 	d.adopt()
@@ -76,8 +78,8 @@ func Run(ctx context.Context, config Config) error {
 
 	running, stop := context.WithCancelCause(ctx)
 	var serving sync.WaitGroup
-	for listener, server := range servers {
-		serving.Go(func() { stop(server.Serve(listener)) })
+	for server, serve := range servers {
+		serving.Go(func() { stop(serve()) })
 		serving.Go(func() { drain(running, server) })
 	}
 	serving.Go(func() { d.pools.keepWanted(running) })

@@ -452,6 +452,10 @@ components:
   schemas:
     Duration: {type: string, examples: [90s, 10m, 1h30m]}
     Bytes: {type: string, contentEncoding: base64}
+    Env:
+      oneOf:
+        - {type: array, items: {type: string}, examples: [[KEY=value]]}
+        - {type: object, additionalProperties: {type: string}, examples: [{KEY: value}]}
     Claim:
       type: object
       description: Paths on the host are absolute. With only a template, the sandbox sees nothing of the host and has no network.
@@ -461,7 +465,7 @@ components:
         warmDigest: {type: string, description: "Take only a waiting sandbox of this digest, or fail with not_warm."}
         lazy: {type: boolean, description: Start before a template with no pool is whole on the host.}
         noFill: {type: boolean, description: "With lazy, download only what is read."}
-        env: {type: array, items: {type: string}, description: "KEY=VALUE, for on_restore and every command."}
+        env: {$ref: "#/components/schemas/Env", description: For on_restore and every command.}
         user: {type: string}
         workdir: {type: string}
         ports: {type: array, items: {$ref: "#/components/schemas/Port"}}
@@ -508,7 +512,9 @@ components:
         digest: {type: string}
         cachedTag: {type: boolean, description: The tag was used as cached; the store may have moved it.}
         state: {type: string, enum: [starting, warm, running, failed]}
+        cause: {type: string, enum: [ttl, memory, disk, panic, shutdown, killed, error], description: What ended one that failed.}
         reason: {type: string, description: Why it failed.}
+        console: {type: string, description: The last lines of its console then.}
         vmm: {type: string}
         pid: {type: integer, description: Its supervisor's.}
         vmmPid: {type: integer}
@@ -543,7 +549,7 @@ components:
       required: [argv]
       properties:
         argv: {type: array, items: {type: string}, minItems: 1, description: No shell reads it.}
-        env: {type: array, items: {type: string}}
+        env: {$ref: "#/components/schemas/Env"}
         user: {type: string}
         workdir: {type: string}
         stdin: {type: boolean, description: Inputs will carry data. Otherwise stdin is empty.}
@@ -683,6 +689,6 @@ components:
       properties:
         code:
           type: string
-          enum: [invalid, no_sandbox, stopped, not_warm, volume_in_use, output_limit, incompatible, untrusted, no_template,
+          enum: [invalid, no_sandbox, stopped, not_warm, volume_in_use, conflict, refused, output_limit, incompatible, untrusted, no_template,
             store_denied, temporary, no_process, disk_full, no_file, exists, permission, port_closed, failed]
         message: {type: string}

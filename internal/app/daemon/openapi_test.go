@@ -20,6 +20,7 @@ type schema struct {
 	Ref        string `yaml:"$ref"`
 	Type       string
 	Items      *schema
+	OneOf      []schema `yaml:"oneOf"`
 	Enum       []string
 	Required   []string
 	Properties map[string]schema
@@ -81,6 +82,9 @@ func TestOpenAPIHasTheRealMessages(t *testing.T) {
 func checkSchema(t *testing.T, schemas map[string]schema, where string, s schema, of reflect.Type) {
 	if s.Ref != "" {
 		s = schemas[strings.TrimPrefix(s.Ref, "#/components/schemas/")]
+	}
+	if len(s.OneOf) > 0 {
+		s = s.OneOf[0] // the form that is written
 	}
 	if of.Kind() == reflect.Pointer {
 		of = of.Elem()

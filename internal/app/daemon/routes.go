@@ -11,6 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/textfile"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 )
 
 // maxMessage bounds one JSON value from a client.
@@ -89,8 +90,10 @@ func (d *daemon) with(handle func(http.ResponseWriter, *http.Request, *host.Sand
 	return func(w http.ResponseWriter, r *http.Request) error {
 		id := r.PathValue("id")
 		s, err := d.Host.Sandbox(id)
-		if err != nil || s.ID() != id {
+		if errors.Is(err, host.ErrNoSandbox) || errors.Is(err, state.ErrAmbiguous) || err == nil && s.ID() != id {
 			return fmt.Errorf("%w %q", host.ErrNoSandbox, id)
+		} else if err != nil {
+			return fmt.Errorf("looking for sandbox %q: %s", id, err.Error()) // not wrapped: it is the daemon's fault, of whatever kind
 		}
 		return handle(w, r, s)
 	}

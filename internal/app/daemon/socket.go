@@ -1,18 +1,22 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
-
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 )
+
+const socketCheckInterval = time.Second
 
 // ownerSocket accepts only this user and root: a claim can read the daemon's
 // files and run its commands. The file's mode says the same, but is set a moment
@@ -20,6 +24,7 @@ import (
 type ownerSocket struct {
 	*net.UnixListener
 	path string
+	file fs.FileInfo
 	lock *os.File
 }
 
@@ -39,7 +44,8 @@ func listenForOwner(path string) (*ownerSocket, error) {
 	// With the lock held, a socket that is there is a dead daemon's.
 	if err = os.Remove(path); err == nil || errors.Is(err, fs.ErrNotExist) {
 		if s.UnixListener, err = unixsock.Listen(path); err == nil {
-			err = os.Chmod(path, 0o600)
+			s.file, err = os.Stat(path)
+			err = cmp.Or(err, os.Chmod(path, 0o600))
 		}
 	}
 	if err != nil {
@@ -62,12 +68,38 @@ func (s *ownerSocket) Accept() (net.Conn, error) {
 	}
 }
 
-func isOwner(conn *net.UnixConn) (owner bool) {
-	raw, err := conn.SyscallConn()
-	return err == nil && raw.Control(func(fd uintptr) {
-		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-		owner = err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
-	}) == nil && owner
+func isOwner(conn *net.UnixConn) bool {
+	peer, err := unixsock.Peer(conn)
+	return err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
+}
+
+// lost reports whether the socket's file was deleted, as with the whole cache.
+func (s *ownerSocket) lost() bool {
+	now, err := os.Stat(s.path)
+	return errors.Is(err, fs.ErrNotExist) || err == nil && !(os.SameFile(now, s.file) && flock.IsAt(s.lock, s.lock.Name()))
+}
+
+// serve serves on the socket until the server closes. If the socket
+// is lost it listens again, or returns why it cannot.
+func (s *ownerSocket) serve(server *http.Server, log *slog.Logger) error {
+	for {
+		served := make(chan error, 1)
+		go func(s *ownerSocket) { served <- server.Serve(s) }(s)
+		for lost := false; !lost; lost = s.lost() {
+			select {
+			case err := <-served:
+				s.release()
+				return err
+			case <-time.After(socketCheckInterval):
+			}
+		}
+		s.release()
+		var err error
+		if s, err = listenForOwner(s.path); err != nil {
+			return fmt.Errorf("its socket was deleted, and could not be made again: %w", err)
+		}
+		log.Warn("the socket was deleted; listening again on " + s.path)
+	}
 }
 
 // release lets the next daemon start.
@@ -75,7 +107,9 @@ func (s *ownerSocket) release() {
 	if s.UnixListener != nil {
 		s.Close()
 	}
-	_ = os.Remove(s.path) // the next daemon would
+	if flock.IsAt(s.lock, s.lock.Name()) { // else the file may be another daemon's
+		_ = os.Remove(s.path) // the next daemon would
+	}
 	s.lock.Close()
 }
 

@@ -21,6 +21,8 @@ var (
 	ErrNotFound     = errors.New("not found")
 	ErrDenied       = errors.New("access denied")
 	ErrTemporary    = errors.New("temporary fault")
+	ErrConflict     = errors.New("conflict")
+	ErrRefused      = errors.New("refused")
 	ErrNoFUSE       = errors.New("FUSE is not available")
 	ErrCorrupt      = errors.New("corrupt template")
 	ErrTooLarge     = errors.New("template is too large")
@@ -46,6 +48,8 @@ var Codes = []Code{
 	{Is: ErrStopped, Name: "stopped", Status: 410},
 	{Is: ErrNotWarm, Name: "not_warm", Status: 409},
 	{Is: ErrVolumeInUse, Name: "volume_in_use", Status: 409, Errno: syscall.EBUSY},
+	{Is: ErrConflict, Name: "conflict", Status: 409},
+	{Is: ErrRefused, Name: "refused", Status: 422},
 	{Is: ErrOutputLimit, Name: "output_limit", Status: 422},
 	{Is: ErrIncompatible, Name: "incompatible", Status: 422},
 	{Is: ErrUntrusted, Name: "untrusted", Status: 403},

@@ -10,10 +10,10 @@ import (
 
 // Dirs are the roots of all state. They may not exist yet.
 type Dirs struct {
-	// Data holds what cannot be made again: built templates and state volumes.
+	// Data holds what cannot be made again: built templates, state volumes, and
+	// the records and sockets of sandboxes.
 	Data string
-	// Cache holds what can be: pulled templates, kernels, layers. Running
-	// sandboxes live here too, so that their disks are claimed by a rename.
+	// Cache holds what can be: pulled templates, kernels, layers.
 	Cache string
 	// Config holds the host's optional configuration file.
 	Config string
@@ -65,7 +65,14 @@ func (d Dirs) Logs() string { return filepath.Join(d.Data, "logs") }
 func (d Dirs) Templates() string { return filepath.Join(d.Cache, "templates") }
 
 // Sandboxes holds a directory for each running sandbox.
-func (d Dirs) Sandboxes() string { return filepath.Join(d.Cache, "sandboxes") }
+func (d Dirs) Sandboxes() string { return filepath.Join(d.Data, "sandboxes") }
+
+// OldSandboxes is where the first release keeps those directories.
+func (d Dirs) OldSandboxes() string { return filepath.Join(d.Cache, "sandboxes") }
+
+// Disks holds running sandboxes' writable disks, by id. They are beside the
+// templates, so that a spare one is taken by a rename.
+func (d Dirs) Disks() string { return filepath.Join(d.Cache, "disks") }
 
 // Projects holds the read-only drives made from project directories.
 func (d Dirs) Projects() string { return filepath.Join(d.Cache, "projects") }

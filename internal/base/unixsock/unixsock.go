@@ -3,6 +3,7 @@
 package unixsock
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -35,4 +36,14 @@ func with[T any](path string, use func(*net.UnixAddr) (*T, error)) (*T, error) {
 		path = fmt.Sprintf("/proc/self/fd/%d/%s", dir, filepath.Base(path))
 	}
 	return use(&net.UnixAddr{Name: path, Net: "unix"})
+}
+
+// Peer returns the credentials of the process at the other end.
+func Peer(conn *net.UnixConn) (peer *unix.Ucred, err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	return peer, errors.Join(closed, err)
 }

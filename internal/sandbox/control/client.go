@@ -1,10 +1,8 @@
 package control
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"path/filepath"
 	"sync"
@@ -21,9 +19,6 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// stopTimeout is how long a client waits for a supervisor to end by itself.
-const stopTimeout = FlushTimeout + 30*time.Second
-
 // Client reaches one supervisor. It is safe for concurrent use.
 type Client struct {
 	dirs    home.Dirs
@@ -32,7 +27,7 @@ type Client struct {
 
 	mu     sync.Mutex
 	record state.Record
-	tether tether
+	tether *tether
 }
 
 // Open returns a client of the sandbox that state.Find finds.
@@ -55,6 +50,10 @@ func (c *Client) Info() sandbox.Info {
 // user and working directory where they name none. Pass errors to Explain.
 func (c *Client) Guest() *guest.Client {
 	return guest.NewClient(func(_ context.Context, request []byte) (wire.Conn, error) {
+		// A supervisor would drop a field that it does not know, and checks the agent itself.
+		if err := c.require(wire.Needs(request)...); err != nil {
+			return nil, err
+		}
 		conn, err := c.dial()
 		if err != nil {
 			return nil, err
@@ -75,6 +74,9 @@ func (c *Client) dial() (*net.UnixConn, error) {
 }
 
 func (c *Client) ask(ctx context.Context, r Request, result any) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
 	conn, err := c.dial()
 	if err != nil {
 		return err
@@ -83,10 +85,13 @@ func (c *Client) ask(ctx context.Context, r Request, result any) error {
 	return exchange(ctx, conn, r, result)
 }
 
+// exchange sends its request even if ctx has ended.
 func exchange(ctx context.Context, conn net.Conn, r Request, result any) error {
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	m := wire.NewMessages(conn)
+	_ = conn.SetWriteDeadline(time.Now().Add(stopTimeout))
 	err := Send(m, KindRequest, r)
+	_ = conn.SetWriteDeadline(time.Time{})
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if err == nil {
 		err = Receive(m, wire.KindDone, result)
 	}
@@ -147,64 +152,4 @@ func (c *Client) Console(ctx context.Context) ([]byte, error) {
 	var console []byte
 	err := c.ask(ctx, Request{Method: MethodConsole}, &console)
 	return console, c.Explain(err)
-}
-
-// Stop flushes the state volume, ends the sandbox and removes its files and any
-// record of its failure. Stopping one that has ended is no error.
-func (c *Client) Stop(ctx context.Context) error {
-	bounded, cancel := context.WithTimeout(ctx, stopTimeout)
-	defer cancel()
-	err := c.ask(bounded, Request{Method: MethodStop}, new(any))
-	if ctx.Err() == nil && bounded.Err() != nil {
-		// It holds its socket open, so the id is still its own.
-		err = errors.Join(errors.New("the supervisor did not answer, and was killed"), unix.Kill(c.Info().PID, unix.SIGKILL))
-		c.awaitEnd()
-	}
-	c.cutTether()
-	if errors.Is(err, wire.ErrClosed) {
-		c.awaitEnd()
-		err = nil
-	}
-	state.Forget(c.dirs, c.id)
-	return err
-}
-
-// Alive reports whether the supervisor is running.
-func (c *Client) Alive() bool { return !state.Gone(c.dirs, c.dir) }
-
-// Wait returns when the sandbox has ended: nil if it was stopped, else why it failed.
-func (c *Client) Wait(ctx context.Context) error {
-	if err := c.ask(ctx, Request{Method: MethodWait}, new(any)); ctx.Err() != nil {
-		return err
-	}
-	c.awaitEnd()
-	return c.failure()
-}
-
-// awaitEnd gives a supervisor whose connections have closed time to finish.
-func (c *Client) awaitEnd() bool {
-	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		if !c.Alive() {
-			return true
-		}
-	}
-	return false
-}
-
-func (c *Client) failure() error {
-	if r, err := state.Failure(c.dirs, c.id); err == nil {
-		return fmt.Errorf("sandbox %s %w: %s", r.ID, sandbox.ErrStopped, r.Reason)
-	}
-	return nil
-}
-
-// Explain turns the loss of a connection into the reason why the sandbox ended.
-func (c *Client) Explain(err error) error {
-	if !errors.Is(err, wire.ErrClosed) {
-		return err
-	}
-	if c.awaitEnd() {
-		err = fmt.Errorf("sandbox %s %w", c.id, sandbox.ErrStopped)
-	}
-	return cmp.Or(c.failure(), err)
 }

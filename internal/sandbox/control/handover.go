@@ -2,7 +2,9 @@ package control
 
 import (
 	"context"
+	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -17,6 +19,8 @@ type Spec struct {
 	Dirs   home.Dirs
 	Driver vmm.Driver `json:"-"`
 	Bundle snapshotfmt.Bundle
+	// Executable, if set, is the program that supervises, in place of this one.
+	Executable string `json:"-"`
 	// Template and Digest name the bundle in listings. CachedTag says that the
 	// store was not asked what Template names now.
 	Template, Digest string
@@ -75,7 +79,7 @@ func (w *Stopwatch) Lap(name string) {
 // Hand gives a supervisor that has just been started its sandbox, and returns
 // when that is ready. exited is closed when the supervisor's process has ended.
 func Hand(ctx context.Context, h *Handover, launcher *os.File, exited <-chan struct{}) (*Client, error) {
-	c := &Client{dirs: h.Spec.Dirs, id: h.VM.ID, dir: h.VM.Dir, exited: exited, tether: launcher}
+	c := &Client{dirs: h.Spec.Dirs, id: h.VM.ID, dir: h.VM.Dir, exited: exited}
 	m := wire.NewMessages(launcher)
 	// Cancelling waits for the handover: without it, the supervisor would not know what to remove.
 	_ = launcher.SetDeadline(time.Now().Add(stopTimeout))
@@ -87,6 +91,11 @@ func Hand(ctx context.Context, h *Handover, launcher *os.File, exited <-chan str
 	}
 	if !interrupt() {
 		err = context.Cause(ctx)
+	}
+	c.tether = hold(launcher)
+	if err == nil && !slices.Equal(c.record.Capabilities, Capabilities()) {
+		c.cutTether()
+		return nil, fmt.Errorf("the supervisor %s is of another release than this program: install them together", h.Spec.Executable)
 	}
 	if err == nil {
 		return c, nil

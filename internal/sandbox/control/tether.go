@@ -10,9 +10,24 @@ import (
 )
 
 // tether is a connection whose end stops the sandbox.
-type tether interface {
+type tether struct {
+	conn  io.ReadWriteCloser
+	ended chan struct{}
+}
+
+// hold keeps conn open until the sandbox ends, even if its Client is collected.
+func hold(conn interface {
 	io.ReadWriteCloser
 	SetDeadline(time.Time) error
+}) *tether {
+	t := &tether{conn, make(chan struct{})}
+	_ = conn.SetDeadline(time.Time{})
+	go func() {
+		defer close(t.ended)
+		defer conn.Close()
+		_, _ = io.Copy(io.Discard, conn)
+	}()
+	return t
 }
 
 // AwaitExit is for the caller of Start, before it removes the template's files:
@@ -39,7 +54,7 @@ func (c *Client) Tether(ctx context.Context) error {
 	if c.tether != nil {
 		return errors.Join(wire.NewMessages(conn).Send(wire.KindEnd, nil), conn.Close())
 	}
-	c.tether = conn
+	c.tether = hold(conn)
 	return nil
 }
 
@@ -49,8 +64,8 @@ func (c *Client) Detach() error {
 	if tether == nil {
 		return nil
 	}
-	defer tether.Close()
-	if wire.NewMessages(tether).Send(wire.KindEnd, nil) != nil {
+	defer tether.conn.Close()
+	if wire.NewMessages(tether.conn).Send(wire.KindEnd, nil) != nil {
 		return c.Explain(wire.ErrClosed)
 	}
 	return nil
@@ -62,14 +77,15 @@ func (c *Client) cutTether() {
 	if tether == nil {
 		return
 	}
-	defer tether.Close()
-	// A supervisor that has ended fails these, which is as good.
-	_ = tether.SetDeadline(time.Now().Add(stopTimeout))
-	_ = wire.NewMessages(tether).Send(wire.KindSignal, nil)
-	_, _ = io.Copy(io.Discard, tether)
+	defer tether.conn.Close()
+	_ = wire.NewMessages(tether.conn).Send(wire.KindSignal, nil) // a supervisor that has ended fails this, which is as good
+	select {
+	case <-tether.ended:
+	case <-time.After(stopTimeout):
+	}
 }
 
-func (c *Client) takeTether() tether {
+func (c *Client) takeTether() *tether {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	tether := c.tether

@@ -5,6 +5,9 @@ package httpapi
 import (
 	"encoding/json"
 	"errors"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
@@ -31,6 +34,26 @@ func (d *Duration) UnmarshalJSON(data []byte) error {
 	return err
 }
 
+// Env is a list of KEY=VALUE. It is also read from an object.
+type Env []string
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (e *Env) UnmarshalJSON(data []byte) error {
+	var object map[string]string
+	if json.Unmarshal(data, (*[]string)(e)) == nil {
+		return nil
+	} else if json.Unmarshal(data, &object) != nil {
+		return errors.New(`env is an object of texts, like {"KEY": "value"}, or a list, like ["KEY=value"]`)
+	}
+	for _, key := range slices.Sorted(maps.Keys(object)) {
+		if strings.Contains(key, "=") {
+			return errors.New("a key of env holds =")
+		}
+		*e = append(*e, key+"="+object[key])
+	}
+	return nil
+}
+
 // Claim asks for a sandbox.
 type Claim struct {
 	Template string `json:"template"`
@@ -38,6 +61,7 @@ type Claim struct {
 	WarmDigest string `json:"warmDigest,omitempty"`
 	sandbox.StartOptions
 	// These stand in for StartOptions' own, in forms that people can write.
+	Env     Env      `json:"env,omitempty"`
 	TTL     Duration `json:"ttl,omitempty"`
 	Secrets []Secret `json:"secrets,omitempty"`
 }
@@ -52,7 +76,7 @@ type Secret struct {
 
 // NewClaim is the inverse of Options.
 func NewClaim(template string, opts sandbox.StartOptions) Claim {
-	c := Claim{Template: template, StartOptions: opts, TTL: Duration(opts.TTL)}
+	c := Claim{Template: template, StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL)}
 	for _, s := range opts.Secrets {
 		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
 	}
@@ -62,7 +86,7 @@ func NewClaim(template string, opts sandbox.StartOptions) Claim {
 // Options returns what the claim asks of its sandbox.
 func (c Claim) Options() (sandbox.StartOptions, error) {
 	opts := c.StartOptions
-	opts.TTL, opts.Secrets = time.Duration(c.TTL), nil
+	opts.Env, opts.TTL, opts.Secrets = c.Env, time.Duration(c.TTL), nil
 	for _, s := range c.Secrets {
 		s.Secret.Value, s.Secret.TTL = s.Base64, time.Duration(s.TTL)
 		if s.Value != nil {
@@ -84,7 +108,7 @@ type TTL struct {
 // Command is the first value of an exec's request. Inputs may follow it.
 type Command struct {
 	Argv            []string    `json:"argv"`
-	Env             []string    `json:"env,omitempty"`
+	Env             Env         `json:"env,omitempty"`
 	User            string      `json:"user,omitempty"`
 	Workdir         string      `json:"workdir,omitempty"`
 	Stdin           bool        `json:"stdin,omitempty"`

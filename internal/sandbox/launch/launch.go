@@ -8,18 +8,21 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/scratch"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
-	"github.com/sbxkit/sbxkit/snapshotfmt"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // Spec says what to restore.
@@ -41,7 +44,8 @@ func Start(ctx context.Context, spec Spec) (*control.Client, error) {
 	exited := make(chan struct{})
 	socket, err := launch(&h, dir, exited)
 	if err != nil {
-		return nil, errors.Join(err, os.RemoveAll(dir.Name()), dir.Close())
+		failed := state.Record{Info: sandbox.Info{ID: filepath.Base(dir.Name())}, Dir: dir.Name()}
+		return nil, errors.Join(diskspace.Explain(err, spec.Dirs.Data, spec.Dirs.Cache), failed.End(spec.Dirs), dir.Close())
 	}
 	_ = dir.Close() // the supervisor holds the lock now
 	return control.Hand(ctx, &h, socket, exited)
@@ -50,13 +54,13 @@ func Start(ctx context.Context, spec Spec) (*control.Client, error) {
 // launch starts the VMM and then, while that loads, the supervisor. It returns
 // the socket to the supervisor, and closes exited when that process has.
 func launch(h *control.Handover, dir *os.File, exited chan<- struct{}) (*os.File, error) {
-	spec, disk := &h.Spec, filepath.Join(dir.Name(), snapshotfmt.FileScratch)
+	spec, disk := &h.Spec, state.Disk(h.Spec.Dirs, filepath.Base(dir.Name()))
 	var err error
 	if h.VM, err = machine.RestoreSpec(filepath.Base(dir.Name()), dir.Name(), spec.Bundle, disk); err != nil {
 		return nil, err
 	}
 	h.VM.Restore.SmallPages = spec.SmallPages
-	if err := scratch.Take(spec.SpareDir, spec.Bundle.Scratch, disk); err != nil {
+	if err := cmp.Or(os.MkdirAll(filepath.Dir(disk), 0o700), scratch.Take(spec.SpareDir, spec.Bundle.Scratch, disk)); err != nil {
 		return nil, err
 	}
 	h.Watch.Lap("disk")
@@ -88,7 +92,7 @@ func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}
 	defer far.Close()
 
 	cmd := reexec.Command(supervisor.ProcessName, filepath.Base(dir.Name()))
-	cmd.Dir, cmd.Stderr = "/", log
+	cmd.Path, cmd.Env, cmd.Dir, cmd.Stderr = cmp.Or(spec.Executable, cmd.Path), environment(), "/", log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	// Every slot is filled, so that the runtime there takes none of their numbers.
 	cmd.ExtraFiles = []*os.File{far, vm.Lifeline, vm.Output, dir, cmp.Or(spec.Hold, log), cmp.Or(spec.Watch, log)}
@@ -100,4 +104,14 @@ func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}
 		close(exited)
 	}()
 	return near, nil
+}
+
+// environment keeps the caller's credentials from the process that parses a
+// guest's packets. A secret's command brings its own.
+func environment() []string {
+	kept := []string{"PATH", "HOME", "LD_LIBRARY_PATH", "GORACE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
+	return slices.DeleteFunc(os.Environ(), func(pair string) bool {
+		name, _, _ := strings.Cut(pair, "=")
+		return !slices.Contains(kept, strings.ToUpper(name))
+	})
 }

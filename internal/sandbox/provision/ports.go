@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
@@ -16,10 +17,10 @@ import (
 func (r *Resources) Forward(ctx context.Context, port sandbox.Port) (sandbox.Port, error) {
 	listener, err := net.Listen("tcp", port.Address)
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return port, fmt.Errorf("%s is in use on this host: choose another port, or 0 for any that is free", port.Address)
+		return port, errkind.Mark(fmt.Errorf("%s is in use on this host: choose another port, or 0 for any that is free", port.Address), errkind.ErrConflict)
 	}
 	if err != nil {
-		return port, fmt.Errorf("forwarding port %d: %w", port.Guest, err)
+		return port, errkind.Mark(fmt.Errorf("forwarding port %d: %w", port.Guest, err), errkind.ErrRefused)
 	}
 	r.Hold(listener)
 	go Serve(listener, func(conn wire.Conn) {

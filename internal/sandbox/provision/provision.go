@@ -5,13 +5,16 @@ package provision
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -68,7 +71,7 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 		}
 		if o.AuditLog != "" {
 			if _, err := r.auditLog().Write(nil); err != nil {
-				return fmt.Errorf("opening the audit log: %w", err)
+				return errkind.Mark(fmt.Errorf("opening the audit log: %w", err), errkind.ErrRefused)
 			}
 		}
 		return nil
@@ -83,7 +86,7 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 				r.Hold(drive.Hold)
 				r.project = drive.Path
 			}
-			return err
+			return refusal(err)
 		})
 	}
 	if o.State != "" {
@@ -93,16 +96,24 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 				r.Hold(v.Lock)
 				r.state = v.Path
 			}
-			return err
+			return refusal(err)
 		})
 	}
 	for i, s := range o.Secrets {
 		r.acquiring.Go(func() error {
 			value, err := secret.Spec(s).Fetch(ctx)
 			r.request.Files[i] = r.secretFile(s.ID, value)
-			return err
+			return errkind.Mark(err, errkind.ErrRefused)
 		})
 	}
+}
+
+// refusal marks what is the caller's to mend, as a project or a size past its limit is.
+func refusal(err error) error {
+	if _, ours := errors.AsType[syscall.Errno](err); ours || errors.Is(err, context.Canceled) {
+		return err
+	}
+	return errkind.Mark(err, errkind.ErrRefused)
 }
 
 // Attach waits for Acquire, gives the VM its drives and its network, and returns
@@ -132,7 +143,7 @@ func (r *Resources) attach(ctx context.Context, role, path string, mount wire.Mo
 			return r.Guest.Attach(ctx, role, path)
 		}
 	}
-	return fmt.Errorf("the template has no %s drive: build it again with this release", role)
+	return errkind.Mark(fmt.Errorf("the template has no %s drive: build it again with this release", role), errkind.ErrRefused)
 }
 
 // Undelivered reports whether the guest has drives to mount or secrets to write.

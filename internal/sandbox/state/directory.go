@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
@@ -23,10 +24,17 @@ import (
 // A sandbox's directory is locked for as long as its launcher or supervisor
 // lives, so one that is not locked is litter. Beside the VMM's files it holds:
 const (
-	SocketFile = "control.sock"
-	LogFile    = "supervisor.log"
-	recordFile = "sandbox.json"
+	SocketFile     = "control.sock"
+	LogFile        = "supervisor.log"
+	recordFile     = "sandbox.json"
+	lastRecordFile = "last.json"
 )
+
+// ErrAmbiguous means that several sandboxes begin with an id.
+var ErrAmbiguous = errors.New("ambiguous id")
+
+// Disk returns the path of a running sandbox's writable disk.
+func Disk(dirs home.Dirs, id string) string { return filepath.Join(dirs.Disks(), id) }
 
 // Create returns a new sandbox's directory, open and locked.
 func Create(dirs home.Dirs) (*os.File, error) {
@@ -59,6 +67,9 @@ func Gone(dirs home.Dirs, path string) bool {
 	}
 	r.ID, r.Dir = filepath.Base(path), path
 	if err == nil || len(log) > 0 {
+		if r.Cause = sandbox.CauseKilled; len(log) > 0 {
+			r.Cause = sandbox.CauseError
+		}
 		r.Reason = strings.TrimSpace("its supervisor died\n" + printable.Text(string(log)))
 	}
 	_ = r.End(dirs) // the next sweep tries again
@@ -67,16 +78,24 @@ func Gone(dirs home.Dirs, path string) bool {
 
 // Sweep removes what dead supervisors left, and returns the directories of the living.
 func Sweep(dirs home.Dirs) (living []string, _ error) {
-	entries, err := os.ReadDir(dirs.Sandboxes())
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	for _, entry := range entries {
-		if path := filepath.Join(dirs.Sandboxes(), entry.Name()); entry.IsDir() && !Gone(dirs, path) {
-			living = append(living, path)
+	for _, parent := range []string{dirs.Sandboxes(), dirs.OldSandboxes()} {
+		entries, err := readDir(parent)
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range entries {
+			if path := filepath.Join(parent, entry.Name()); entry.IsDir() && !Gone(dirs, path) {
+				living = append(living, path)
+			}
 		}
 	}
-	return living, nil
+	disks, err := readDir(dirs.Disks())
+	for _, disk := range disks { // a disk is made after its directory
+		if _, err := os.Stat(filepath.Join(dirs.Sandboxes(), disk.Name())); errors.Is(err, fs.ErrNotExist) {
+			_ = os.Remove(Disk(dirs, disk.Name()))
+		}
+	}
+	return living, err
 }
 
 // List describes the running sandboxes and those that failed lately, oldest first.
@@ -85,14 +104,20 @@ func List(dirs home.Dirs) ([]Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	all := failures(dirs)
+	// The living are read first, so that one which ends meanwhile is not missed.
+	var all []Record
 	for _, dir := range living {
-		r, err := read(filepath.Join(dir, recordFile))
-		if err == nil && !slices.ContainsFunc(all, func(failed Record) bool { return failed.ID == r.ID }) {
+		if r, err := read(filepath.Join(dir, recordFile)); err == nil {
 			all = append(all, r)
+		} else if unreadable(err) != nil {
+			return nil, err
 		}
 	}
-	return oldestFirst(all), nil
+	failed, err := failures(dirs)
+	for _, r := range failed {
+		all = append(slices.DeleteFunc(all, func(other Record) bool { return other.ID == r.ID }), r)
+	}
+	return oldestFirst(all), err
 }
 
 // Find returns the sandbox, running or failed, whose id is or alone begins with id.
@@ -114,5 +139,5 @@ func Find(dirs home.Dirs, id string) (Record, error) {
 	case 1:
 		return all[0], nil
 	}
-	return Record{}, fmt.Errorf("%d sandboxes begin with %q: give more of the id", len(all), id)
+	return Record{}, errkind.Mark(fmt.Errorf("%d sandboxes begin with %q: give more of the id", len(all), id), ErrAmbiguous)
 }

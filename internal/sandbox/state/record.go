@@ -1,7 +1,11 @@
 package state
 
 import (
+	"bytes"
+	"cmp"
 	"encoding/json"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,8 +18,12 @@ import (
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
-// keptFailures is how many failed sandboxes are remembered.
-const keptFailures = 100
+const (
+	// keptFailures is how many failed sandboxes are remembered.
+	keptFailures = 100
+	// lastRecordSize is room for a record with a reason and a console's end.
+	lastRecordSize = 64 << 10
+)
 
 // Record is a sandbox's Info, and what reaching it and cleaning up after it take.
 type Record struct {
@@ -24,6 +32,8 @@ type Record struct {
 	Dir    string   `json:"-"`
 	Driver vmm.Info `json:"driver"`
 	VM     vmm.Spec `json:"vm"`
+	// Capabilities are what its supervisor can pass on to the agent, and do itself.
+	Capabilities []string `json:"capabilities,omitempty"`
 }
 
 // stored is a Record under the keys that every release reads.
@@ -60,14 +70,12 @@ func (r *Record) UnmarshalJSON(data []byte) error {
 }
 
 // Write puts the record where listings read it.
-func (r Record) Write() error { return r.write(filepath.Join(r.Dir, recordFile)) }
-
-func (r Record) write(path string) error {
+func (r Record) Write() error {
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}
-	return atomicfile.WriteUnflushed(path, data)
+	return atomicfile.WriteUnflushed(filepath.Join(r.Dir, recordFile), data)
 }
 
 func read(path string) (r Record, err error) {
@@ -79,13 +87,20 @@ func read(path string) (r Record, err error) {
 	return r, err
 }
 
+// Reserve takes now the room that End needs, since a full disk may be the reason for it.
+func (r Record) Reserve(dirs home.Dirs) error {
+	if err := os.MkdirAll(filepath.Dir(failureFile(dirs, r.ID)), 0o700); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(r.Dir, lastRecordFile), bytes.Repeat([]byte{' '}, lastRecordSize), 0o600)
+}
+
 // End removes the files of a sandbox whose VMM is gone. If the record has a
-// Reason, it is kept for later commands to report, as far as the disk allows.
+// Cause, it is kept for later commands to report.
 func (r Record) End(dirs home.Dirs) error {
-	if r.Reason != "" {
-		r.State, r.Ports = sandbox.StateFailed, nil
-		_ = r.write(failureFile(dirs, r.ID))
-		all := failures(dirs)
+	_ = os.Remove(Disk(dirs, r.ID)) // the cache may have been deleted
+	if r.Cause != "" && r.keep(dirs) == nil {
+		all, _ := failures(dirs)
 		for _, old := range all[:max(0, len(all)-keptFailures)] {
 			Forget(dirs, old.ID)
 		}
@@ -93,6 +108,25 @@ func (r Record) End(dirs home.Dirs) error {
 	// Without a record, a kill from here on is not reported as a failure.
 	_ = os.Remove(filepath.Join(r.Dir, recordFile))
 	return os.RemoveAll(r.Dir)
+}
+
+// keep writes over the reserve, so it needs no new block.
+func (r Record) keep(dirs home.Dirs) error {
+	r.State, r.Ports = sandbox.StateFailed, nil
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	f, err := os.OpenFile(filepath.Join(r.Dir, lastRecordFile), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	path := failureFile(dirs, r.ID)
+	if err := errors.Join(err, f.Truncate(int64(len(data))), f.Close(), os.MkdirAll(filepath.Dir(path), 0o700)); err != nil {
+		return err
+	}
+	return os.Rename(f.Name(), path)
 }
 
 func failureFile(dirs home.Dirs, id string) string {
@@ -109,14 +143,30 @@ func Failure(dirs home.Dirs, id string) (Record, error) {
 // Forget removes the record of a sandbox's failure. Most have none.
 func Forget(dirs home.Dirs, id string) { _ = os.Remove(failureFile(dirs, id)) }
 
-func failures(dirs home.Dirs) (all []Record) {
-	files, _ := os.ReadDir(filepath.Dir(failureFile(dirs, ""))) // it exists only after a failure
+func failures(dirs home.Dirs) (all []Record, _ error) {
+	files, err := readDir(filepath.Dir(failureFile(dirs, "")))
 	for _, file := range files {
-		if r, err := Failure(dirs, strings.TrimSuffix(file.Name(), ".json")); err == nil {
+		r, unread := Failure(dirs, strings.TrimSuffix(file.Name(), ".json"))
+		if unread == nil {
 			all = append(all, r)
 		}
+		err = cmp.Or(err, unreadable(unread))
 	}
-	return oldestFirst(all)
+	return oldestFirst(all), err
+}
+
+// unreadable returns err unless it only says that there is no such record. One
+// that a power cut damaged is as good as none.
+func unreadable(err error) error {
+	if _, failed := errors.AsType[*fs.PathError](err); failed && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func readDir(path string) ([]fs.DirEntry, error) {
+	entries, err := os.ReadDir(path)
+	return entries, unreadable(err)
 }
 
 func oldestFirst(all []Record) []Record {

@@ -2,14 +2,17 @@ package supervisor
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,8 +35,9 @@ const (
 	ProcessName = "sbx-supervisor"
 
 	// quietTime keeps cleaning up away from a sandbox's first command.
-	quietTime     = 300 * time.Millisecond
-	lazyHeadStart = time.Second
+	quietTime         = 300 * time.Millisecond
+	lazyHeadStart     = time.Second
+	hostCheckInterval = 2 * time.Second
 )
 
 func init() { reexec.Register(ProcessName, main) }
@@ -59,14 +63,16 @@ func main() int {
 		return 1
 	}
 	process.Spec, process.PID = h.VM, h.VMMPID
-	s := newSupervisor(h.Spec, state.Record{Dir: h.VM.Dir, Driver: h.VMM, VM: h.VM, Info: sandbox.Info{
+	vm := realMachine{machine.Own(driver, process, nil), new(atomic.Value)}
+	s := newSupervisor(h.Spec, state.Record{Capabilities: control.Capabilities(), Dir: h.VM.Dir, Driver: h.VMM, VM: h.VM, Info: sandbox.Info{
 		ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: sandbox.StateStarting,
 		VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
-	}}, realMachine{machine.Own(driver, process, nil)})
+	}}, vm)
 	go s.run()
 	go s.followOwner(messages)
 	go s.followSignals()
 	go s.prefetch()
+	go s.followHost(h.VM.Dir, vm)
 	if h.Watched {
 		go s.followTemplate(watch)
 	}
@@ -100,6 +106,18 @@ func (s *supervisor) followSignals() {
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP)
 	<-signals
 	s.fail(nil)
+}
+
+// followHost stops a sandbox whose directory was deleted, since nobody else could.
+func (s *supervisor) followHost(dir string, vm realMachine) {
+	for ; vm.Err() == nil; time.Sleep(hostCheckInterval) {
+		if kills := oomKills(); vm.Err() == nil {
+			vm.kills.Store(kills)
+		}
+		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+			s.fail(nil)
+		}
+	}
 }
 
 // followTemplate stops a lazily started sandbox once its pages cannot be had.

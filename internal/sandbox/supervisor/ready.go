@@ -7,10 +7,13 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
@@ -26,8 +29,10 @@ func (s *supervisor) start(watch *control.Stopwatch, reply answer) {
 	if !s.spec.Warm {
 		s.resources.Acquire(s.ctx, s.spec.Options) // while the VMM starts
 	}
-	_, unwritten := s.publish()
-	s.aside(func() error { return cmp.Or(unwritten, s.load(watch)) }, func(err error) {
+	if s.abandon(cmp.Or(s.record.Reserve(s.spec.Dirs), s.record.Write()), reply) {
+		return
+	}
+	s.aside(func() error { return s.load(watch) }, func(err error) {
 		if s.abandon(err, reply) {
 			return
 		}
@@ -49,6 +54,9 @@ func (s *supervisor) abandon(err error, reply answer) bool {
 		err = cmp.Or(s.failure, errAsked)
 	}
 	if err != nil {
+		if s.vm.Err() != nil || errors.Is(err, syscall.ENOSPC) {
+			err = diskspace.Explain(err, s.spec.Dirs.Cache, s.spec.Dirs.Data)
+		}
 		s.stop(nil)
 		s.atEnd = append(s.atEnd, func(error) { reply(nil, err) })
 	}
@@ -176,7 +184,7 @@ func (s *supervisor) runHook(hook *snapshotfmt.Command, process snapshotfmt.Proc
 		Stdout: &output, Stderr: &output,
 	})
 	if err = s.vm.Explain(err); err == nil && exit.Code != 0 {
-		err = fmt.Errorf("exit status %d", exit.Code)
+		err = errkind.Mark(fmt.Errorf("exit status %d", exit.Code), errkind.ErrRefused)
 	}
 	if err != nil {
 		return fmt.Errorf("on_restore: %w%s", err, output.Quote("its last output"))

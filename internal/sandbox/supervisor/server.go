@@ -98,9 +98,9 @@ func (s *supervisor) awaitCommands() (defaults snapshotfmt.Process, err error) {
 	err = wire.ErrClosed
 	s.ask(func(reply answer) {
 		if s.phase == stopping {
-			reply(nil, wire.ErrClosed)
+			s.atEnd = append(s.atEnd, func(error) { reply(nil, wire.ErrClosed) })
 		} else if s.record.State != sandbox.StateRunning {
-			reply(nil, fmt.Errorf("the sandbox is %s, and takes no commands yet", s.record.State))
+			reply(nil, errkind.Mark(fmt.Errorf("the sandbox is %s, and takes no commands yet", s.record.State), errkind.ErrConflict))
 		} else {
 			reply(s.defaults, nil)
 		}
@@ -124,7 +124,7 @@ func (s *supervisor) openInGuest(request []byte) (wire.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.vm.Open(s.ctx, request)
+	return s.open(s.ctx, request)
 }
 
 // followOwner stops the sandbox when the process at the other end does, unless it detaches.

@@ -1,15 +1,24 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
+
+// stopGrace is the part of the flush's time that a program gets after its stop signal.
+const stopGrace = 10 * time.Second
 
 // errAsked is the end of a sandbox that did not fail.
 var errAsked = errors.New("the sandbox was stopped")
@@ -22,13 +31,13 @@ func (s *supervisor) expireIn(ttl time.Duration) {
 	s.record.Expires = time.Time{}
 	if ttl > 0 {
 		s.record.Expires = time.Now().Add(ttl)
-		s.expiry = time.AfterFunc(ttl, func() { s.fail(fmt.Errorf("its time-to-live of %v ran out", ttl)) })
+		s.expiry = time.AfterFunc(ttl, func() { s.fail(ending{fmt.Errorf("its time-to-live of %v ran out", ttl), sandbox.CauseTTL}) })
 	}
 }
 
 // followGuest stops the sandbox when its agent can no longer be reached.
 func (s *supervisor) followGuest() {
-	err := s.vm.Explain(s.vm.Wait())
+	err := s.diagnose(s.vm.Explain(s.vm.Wait()))
 	// A page that cannot be read kills the VMM; the reason for that comes separately.
 	select {
 	case <-s.ctx.Done():
@@ -54,7 +63,7 @@ func (s *supervisor) stop(failure error) {
 	flushed := make(chan error, 1)
 	go func() {
 		s.asides.Wait()
-		s.post(func() { go func(needed bool) { flushed <- s.flush(ctx, needed) }(s.hasState) })
+		s.post(func() { s.flush(ctx, flushed) })
 	}()
 	go func() {
 		defer cancel()
@@ -69,11 +78,19 @@ func (s *supervisor) stop(failure error) {
 	}()
 }
 
-func (s *supervisor) flush(ctx context.Context, needed bool) error {
-	if !needed || s.vm.Err() != nil {
-		return nil
+// flush gives the recipe's start command its stop signal, and puts the state
+// volume in order. Most sandboxes have neither, and are just killed.
+func (s *supervisor) flush(ctx context.Context, done chan<- error) {
+	config := s.spec.Bundle.Config
+	var signal syscall.Signal
+	if s.record.State == sandbox.StateRunning && slices.Contains(config.Agent.Capabilities, wire.CapFlushSignal) {
+		signal, _ = guest.ParseSignal(config.Process.StopSignal) // most images have none
 	}
-	return s.guest.Flush(ctx, 0, 0)
+	if !s.hasState && signal == 0 || s.vm.Err() != nil {
+		done <- nil
+		return
+	}
+	go func() { done <- s.guest.Flush(ctx, signal, stopGrace) }()
 }
 
 // finish follows the end of the VMM. The record goes last, so that a sandbox is
@@ -81,13 +98,17 @@ func (s *supervisor) flush(ctx context.Context, needed bool) error {
 func (s *supervisor) finish(unflushed, err error) {
 	s.resources.Close()
 	if s.failure != nil && s.record.State != sandbox.StateStarting {
-		s.record.Reason = s.mask(s.failure.Error())
+		s.record.Cause, s.record.Reason = causeOf(s.failure), s.mask(s.failure.Error())
 	}
 	if unflushed != nil && s.hasState {
 		err = errors.Join(fmt.Errorf("the sandbox was stopped, but its state volume may lack the last writes: %w", unflushed), err)
 		// A time-to-live or a signal has no caller to tell. The guest's own words may hold a secret.
+		s.record.Cause = cmp.Or(s.record.Cause, sandbox.CauseError)
 		s.record.Reason = strings.TrimPrefix(s.record.Reason+"; its state volume was not flushed, and may lack the last writes", "; ")
 	}
+	var console printable.Tail // masked whole, since the cut could fall inside a secret
+	fmt.Fprint(&console, s.mask(s.vm.Console().String()))
+	s.record.Console = console.Lines(consoleLines)
 	err = errors.Join(err, s.record.End(s.spec.Dirs))
 	s.enter(ended)
 	for _, tell := range s.atEnd {

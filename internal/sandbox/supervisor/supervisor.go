@@ -80,7 +80,7 @@ func newSupervisor(spec control.Spec, record state.Record, vm virtualMachine) *s
 		events: make(chan func()), provisioned: make(chan struct{}), gone: make(chan struct{}),
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.guest = agent{vm, guest.NewClient(vm.Open), s}
+	s.guest = agent{vm, guest.NewClient(s.open), s}
 	// What is logged joins the console, so `sbxpull logs` shows it.
 	log := logging.New(log.New(vm.Console(), "supervisor: ", 0).Printf)
 	s.resources = &provision.Resources{Dirs: spec.Dirs, ID: record.ID, Config: spec.Bundle.Config, Guest: s.guest, Log: log}

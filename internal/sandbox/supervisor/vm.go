@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 )
@@ -25,17 +27,33 @@ type virtualMachine interface {
 	// Wait returns why the channel to the agent ended.
 	Wait() error
 	Err() error
+	// OutOfMemory reports whether the host's kernel is likely to have killed the VMM.
+	OutOfMemory() bool
 	Explain(err error) error
 	Console() *printable.Tail
 	Close() error
 }
 
-type realMachine struct{ *machine.Machine }
+type realMachine struct {
+	*machine.Machine
+	// kills is oomKills as it was lately, while the VMM ran.
+	kills *atomic.Value
+}
+
+func (m realMachine) OutOfMemory() bool { return m.kills.Load() != oomKills() }
 
 func (m realMachine) Wait() error { return m.Channel().Wait() }
 
 func (m realMachine) Open(ctx context.Context, request []byte) (wire.Conn, error) {
 	return m.Channel().Open(ctx, request)
+}
+
+// open sends the agent only what it understands whole.
+func (s *supervisor) open(ctx context.Context, request []byte) (wire.Conn, error) {
+	if err := control.RequireOfAgent(s.spec.Bundle.Config.Agent, wire.Needs(request)...); err != nil {
+		return nil, err
+	}
+	return s.vm.Open(ctx, request)
 }
 
 // agent is the guest, with a bound on each wait. It is a provision.Guest.

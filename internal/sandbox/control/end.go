@@ -1,0 +1,130 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/sandbox"
+)
+
+const (
+	// stopTimeout is how long a client waits for a supervisor to end by itself.
+	stopTimeout = FlushTimeout + 30*time.Second
+	// exitTimeout is how long one whose connections have closed gets to finish.
+	exitTimeout = 10 * time.Second
+)
+
+var errNoAnswer = errors.New("the supervisor did not answer")
+
+// Stop flushes the state volume, ends the sandbox and removes its files and any
+// record of its failure. It asks even if ctx has ended, and nil means that the
+// sandbox is gone. Stopping one that has ended is no error.
+func (c *Client) Stop(ctx context.Context) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, stopTimeout, errNoAnswer)
+	defer cancel()
+	err := c.untilEnd(ctx, MethodStop)
+	c.cutTether()
+	if !answered(err) && !errors.Is(err, errNoAnswer) && !c.Alive() {
+		err = nil
+	}
+	state.Forget(c.dirs, c.id)
+	return err
+}
+
+// Wait returns when the sandbox has ended: nil if it was stopped, else why it failed.
+func (c *Client) Wait(ctx context.Context) error {
+	if err := c.untilEnd(ctx, MethodWait); err != nil {
+		return err
+	}
+	return c.failure()
+}
+
+// untilEnd makes a request that is answered when the sandbox is gone. A
+// supervisor with no socket is yet to listen, or about to exit.
+func (c *Client) untilEnd(ctx context.Context, method string) error {
+	for {
+		conn, err := c.dial()
+		if err == nil {
+			peer := peerOf(conn)
+			err = exchange(ctx, conn, Request{Method: method}, new(any))
+			_ = conn.Close()
+			if errors.Is(err, errNoAnswer) {
+				return c.kill(peer)
+			}
+		}
+		if !errors.Is(err, wire.ErrClosed) {
+			return err
+		}
+		if !c.Alive() {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for sandbox %s to end: %w", c.id, context.Cause(ctx))
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}
+
+// peerOf returns the id of the process that listens, or 0 if it is in a PID
+// namespace that this one cannot see. The id in its record may be another's here.
+func peerOf(conn *net.UnixConn) int {
+	if peer, err := unixsock.Peer(conn); err == nil {
+		return int(peer.Pid)
+	}
+	return 0
+}
+
+func (c *Client) kill(pid int) error {
+	if pid <= 0 {
+		return fmt.Errorf("%w, and is in another PID namespace: kill process %d there", errNoAnswer, c.Info().PID)
+	}
+	if err := unix.Kill(pid, unix.SIGKILL); err != nil {
+		return fmt.Errorf("%w, and could not be killed: %w", errNoAnswer, err)
+	}
+	c.awaitEnd()
+	return fmt.Errorf("%w, and was killed", errNoAnswer)
+}
+
+// Alive reports whether the supervisor is running, or may be.
+func (c *Client) Alive() bool { return !state.Gone(c.dirs, c.dir) }
+
+func (c *Client) awaitEnd() bool {
+	for deadline := time.Now().Add(exitTimeout); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		if !c.Alive() {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Client) failure() error {
+	r, err := state.Failure(c.dirs, c.id)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		r.Reason = "its record cannot be read: " + err.Error()
+	}
+	return fmt.Errorf("sandbox %s %w: %s", c.id, sandbox.ErrStopped, r.Reason)
+}
+
+// Explain turns the loss of a connection into the reason why the sandbox ended.
+func (c *Client) Explain(err error) error {
+	if !errors.Is(err, wire.ErrClosed) {
+		return err
+	}
+	if !c.awaitEnd() {
+		return err
+	}
+	return cmp.Or(c.failure(), fmt.Errorf("sandbox %s %w", c.id, sandbox.ErrStopped))
+}
