@@ -156,17 +156,19 @@ func packagesOf(inventory *snapshotfmt.Inventory) map[string]string {
 
 func settingsOf(c *snapshotfmt.Config) map[string]string {
 	settings := map[string]string{
-		"image":   c.Provenance.SourceDigest,
-		"kernel":  c.Provenance.Kernel,
-		"sbxkit":  c.Provenance.Tool,
-		"vmm":     c.Platform.VMM + " " + c.Platform.VMMVersion,
-		"cpus":    strconv.Itoa(c.Machine.CPUs),
-		"memory":  units.FormatSize(c.Machine.Memory),
-		"disk":    units.FormatSize(c.Machine.Disk),
-		"shm":     units.FormatSize(c.Machine.Shm),
-		"user":    c.Process.User,
-		"workdir": c.Process.Workdir,
-		"allow":   strings.Join(c.SuggestedAllow, " "),
+		"image":       c.Provenance.SourceDigest,
+		"kernel":      c.Provenance.Kernel,
+		"sbxkit":      c.Provenance.Tool,
+		"vmm":         c.Platform.VMM + " " + c.Platform.VMMVersion,
+		"cpus":        strconv.Itoa(c.Machine.CPUs),
+		"memory":      units.FormatSize(c.Machine.Memory),
+		"disk":        units.FormatSize(c.Machine.Disk),
+		"shm":         units.FormatSize(c.Machine.Shm),
+		"user":        c.Process.User,
+		"workdir":     c.Process.Workdir,
+		"volumes":     strings.Join(c.Process.Volumes, " "),
+		"stop signal": c.Process.StopSignal,
+		"allow":       strings.Join(c.SuggestedAllow, " "),
 	}
 	for name, command := range map[string]*snapshotfmt.Command{"on_restore": c.OnRestore, "check": c.Check} {
 		if command != nil {

@@ -1,7 +1,6 @@
 package dockerfile
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"regexp"
@@ -28,15 +27,6 @@ var (
 	// modifier matches the start of ${NAME:-word}, ${NAME#pattern} and their like.
 	modifier = regexp.MustCompile(`\$\{([\pL\p{Nd}_]*|[@*#?$!-])([:+?#%/-])`)
 )
-
-// checkModifiers returns the line on which text passes maxModifiers, if it does.
-func checkModifiers(text []byte) (line int, err error) {
-	if found := modifier.FindAllIndex(text, maxModifiers+1); len(found) > maxModifiers {
-		return 1 + bytes.Count(text[:found[maxModifiers][0]], []byte("\n")),
-			fmt.Errorf("more than %d variables have a modifier, as in ${A:-b}: move scripts into files", maxModifiers)
-	}
-	return 0, nil
-}
 
 // budget counts towards maxExpanded.
 type budget int64

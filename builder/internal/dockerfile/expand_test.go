@@ -45,6 +45,7 @@ func TestExpansionHasALimit(t *testing.T) {
 		"inherited ports":    "EXPOSE 1-65535\n" + numbered("FROM s AS s%d\n", 20) + "FROM s\n" + numbered("COPY --from=s%d a b\n", 20),
 		"many variables":     "ENV " + numbered("V%d=1 \\\n", 10_000) + "A=1",
 		"triggers":           strings.Repeat("ONBUILD USER a\n", 4000) + numbered("FROM s AS s%d\n", 900) + "FROM s\n" + numbered("COPY --from=s%d a b\n", 900),
+		"words":              strings.Repeat("USER a\n", 2_000_000),
 		"layers":             strings.Repeat("RUN a\n", 1100),
 		"a large setting":    big + numbered("LABEL a%d=$A\n", 20),
 		"a deep directory":   strings.Repeat("WORKDIR aaaaaaaaaaaaaaaa\n", 5000),

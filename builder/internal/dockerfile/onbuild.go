@@ -41,7 +41,7 @@ func (p *planner) parseTrigger(trigger string, line int) (instructions.Command, 
 	if err := p.spent.spend(triggerCost + len(trigger)); err != nil {
 		return nil, err
 	}
-	if _, err := checkModifiers([]byte(trigger)); err != nil {
+	if _, err := checkSize([]byte(trigger)); err != nil {
 		return nil, err
 	}
 	tree, err := parser.Parse(strings.NewReader(trigger))

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
@@ -17,6 +18,8 @@ import (
 const (
 	maxFileSize     = 16 << 20 // of a Dockerfile or an ignore file
 	maxInstructions = 10_000
+	// maxWords bounds the parser's memory, which is some hundred bytes for each.
+	maxWords = 250_000
 )
 
 // syntax is a parsed Dockerfile that uses nothing but what we honour.
@@ -57,7 +60,7 @@ func parse(file string, text []byte) (*syntax, error) {
 	if frontend, _, location, ok := parser.DetectSyntax(text); ok && !isStandardFrontend(frontend) {
 		return nil, s.at(location).locate(invalidf("the frontend %s is not supported, since it is a program for BuildKit: write # syntax=docker/dockerfile:1", frontend))
 	}
-	if line, err := checkModifiers(text); err != nil {
+	if line, err := checkSize(text); err != nil {
 		return nil, position{file, line}.locate(invalid(err))
 	}
 	if options, _, location, ok := parser.ParseDirective("check", text); ok && strings.Contains(options, "error=true") {
@@ -75,7 +78,7 @@ func parse(file string, text []byte) (*syntax, error) {
 		return nil, at.locate(invalid(err))
 	}
 	if len(tree.AST.Children) > maxInstructions {
-		return nil, s.at(nil).locate(invalidf("more than %d instructions", maxInstructions))
+		return nil, s.at(nil).locate(invalidf("it has more than %d instructions: join some", maxInstructions))
 	}
 	s.escape = tree.EscapeToken
 	var problems []error
@@ -91,6 +94,21 @@ func parse(file string, text []byte) (*syntax, error) {
 		return nil, s.at(nil).locate(invalidf("there is no FROM instruction: start with one, as in FROM debian"))
 	}
 	return s, errors.Join(problems...)
+}
+
+// checkSize refuses text that would cost too much to parse, and names a line if it can.
+func checkSize(text []byte) (line int, err error) {
+	words := 0
+	for range bytes.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
+		if words++; words > maxWords {
+			return 0, fmt.Errorf("it has more than %d words: move scripts and data into files", maxWords)
+		}
+	}
+	if found := modifier.FindAllIndex(text, maxModifiers+1); len(found) > maxModifiers {
+		return 1 + bytes.Count(text[:found[maxModifiers][0]], []byte("\n")),
+			fmt.Errorf("more than %d variables have a modifier, as in ${A:-b}: move scripts into files", maxModifiers)
+	}
+	return 0, nil
 }
 
 func isStandardFrontend(name string) bool {
