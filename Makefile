@@ -54,6 +54,7 @@ fuzz: tools
 soak: soak-host fuzz soak-race soak-lab
 
 soak-host: images
+	scripts/install-tools soak
 	scripts/base-image services
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
 

@@ -27,7 +27,7 @@ func (b *build) findBase(ctx context.Context) error {
 		return nil
 	}
 	ref := cmp.Or(b.opts.Base, b.opts.destination())
-	store, variants, err := b.stores.resolve(ctx, ref)
+	store, variants, err := b.stores.writing(b.opts.Push).resolve(ctx, ref)
 	switch {
 	case err == nil:
 	case isSet(b.opts.Base):

@@ -91,7 +91,7 @@ func (j *job) writeImage(ctx context.Context, dest string, opts ImageOptions) (*
 			img, err = img.WithSettings(imageSettings(config.Process))
 		}
 		if err == nil {
-			written.Digest, err = image.Write(ctx, dest, img)
+			written.Digest, err = image.WriteVia(ctx, dest, img, j.stores.images)
 		}
 		return err
 	})

@@ -39,7 +39,7 @@ func (b *build) gatherInputs(ctx context.Context, _ *Stage) (err error) {
 		return err
 	}
 	if b.parent == nil {
-		if b.kernel, err = kernel.Load(ctx, b.opts.Kernel, b.dirs.Kernels(), logging.New(b.log.Printf)); err != nil {
+		if b.kernel, err = kernel.LoadVia(ctx, b.opts.Kernel, b.dirs.Kernels(), b.stores.images, logging.New(b.log.Printf)); err != nil {
 			return err
 		}
 	}

@@ -86,7 +86,7 @@ func (b *build) openSource(ctx context.Context) (err error) {
 	if b.recipe.Dockerfile != "" {
 		return classifySource(b.planDockerfile())
 	}
-	options := image.Options{CacheDir: b.imageCache()}
+	options := image.Options{CacheDir: b.imageCache(), Registry: b.stores.images}
 	if s.name = b.opts.From; s.name == "" {
 		s.name, options.BaseDir = b.recipe.From, b.recipe.Dir()
 	}
@@ -114,12 +114,13 @@ func (b *build) planDockerfile() (err error) {
 		}
 		s.agents, options.SSH[id] = append(s.agents, lent), lent
 	}
+	options.Registry = b.stores.images
 	options.Boot = func(context.Context) (boot.Spec, error) { return b.bootSpec(), nil }
 	options.OnFailure = func(ctx context.Context, m *machine.Machine, failed guest.Command) {
 		b.offerShell(ctx, m.Guest, failed, errors.New("the step failed"))
 	}
 	remote := func(ref registry.Ref) (dockerfile.Remote, error) {
-		store, err := b.stores.open(s.ctx, ref)
+		store, err := b.stores.writing(b.opts.CacheTo).open(s.ctx, ref)
 		return dockerfile.Remote{Store: store, Tag: ref.TagOrDigest()}, err
 	}
 	options.CacheFrom = make([]dockerfile.Remote, len(b.opts.CacheFrom))

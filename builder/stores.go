@@ -21,6 +21,10 @@ type stores struct {
 	dirs   home.Dirs
 	config config.Config
 	log    *slog.Logger
+	// images says how to reach container images, which may come from mirrors.
+	images registry.Options
+	// destinations are what the job will write to.
+	destinations []registry.Ref
 }
 
 // openStores follows the host's configuration but for its mirrors: a builder
@@ -29,12 +33,21 @@ func openStores(homeDir string, logf func(format string, args ...any)) (s stores
 	if s.dirs, err = home.Find(homeDir); err == nil {
 		s.config, err = config.Load(s.dirs)
 	}
-	s.config.Mirrors, s.log = nil, logging.New(logf)
+	s.log = logging.New(logf)
+	s.images, s.config.Mirrors = s.config.Images(s.dirs, s.log), nil
 	return s, err
 }
 
 func (s stores) open(ctx context.Context, ref registry.Ref) (registry.Store, error) {
-	return registry.Open(ctx, ref, s.config.Registry(s.dirs, s.log))
+	opts := s.config.Registry(s.dirs, s.log)
+	opts.WillPush = slices.ContainsFunc(s.destinations, func(d registry.Ref) bool { return d.Repository() == ref.Repository() })
+	return registry.Open(ctx, ref, opts)
+}
+
+// writing returns s for a job that will write to destinations.
+func (s stores) writing(destinations ...registry.Ref) stores {
+	s.destinations = destinations
+	return s
 }
 
 // resolve returns the one or more templates that ref names, newest first.

@@ -8,10 +8,10 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
-	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
 )
 
 // attachment is a manifest of signatures, or an index of cosign's bundles,
@@ -47,19 +47,40 @@ func (r *repository) attachments(ctx context.Context, subjects *graph) ([]attach
 // zero Manifest.
 func (r *repository) attached(ctx context.Context, tag string) (backend.Manifest, error) {
 	m, err := r.manifest(ctx, tag)
-	subject, _ := subjectOf(tag)
-	// Where a registry has the referrers API, cosign writes no tag.
-	api, ok := r.backend.(*ocistore.Store)
-	if ok && errors.Is(err, ErrNotFound) && tag == referrersTag(subject) {
-		err = r.retry(ctx, "listing signatures", func() (err error) {
-			m, err = api.Referrers(ctx, subject)
-			return err
-		})
-	}
 	if errors.Is(err, ErrNotFound) {
-		return backend.Manifest{}, nil
+		m, err = backend.Manifest{}, nil
 	}
-	return m, err
+	subject, _ := subjectOf(tag)
+	if err != nil || r.oci() == nil || tag != referrersTag(subject) {
+		return m, err
+	}
+	// Where a registry has the referrers API, cosign writes no tag. There may be
+	// one all the same, from before the API or from a copy.
+	referrers, err := r.referrers(ctx, subject)
+	if len(referrers) == 0 {
+		if errors.Is(err, ErrNotFound) || m.Digest != "" {
+			err = nil
+		}
+		return m, err
+	}
+	index := ocispec.Index{MediaType: ocispec.MediaTypeImageIndex}
+	if index.SchemaVersion = 2; m.Digest != "" {
+		_ = json.Unmarshal(m.Data, &index) // a damaged tag must not hide what the API lists
+	}
+	index.Manifests = appendNew(index.Manifests, referrers)
+	return encodeManifest(index)
+}
+
+// referrers gives ErrNotFound if the registry lacks that API.
+func (r *repository) referrers(ctx context.Context, subject digest.Digest) (found []ocispec.Descriptor, err error) {
+	err = r.retry(ctx, "listing signatures", func() error {
+		found, err = r.oci().Referrers(ctx, subject, maxGraphManifests/2)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return found, nil
 }
 
 // attach adds the entries of a to those that its tag holds already.
@@ -67,7 +88,8 @@ func (w *writer) attach(ctx context.Context, a attachment) error {
 	if err := w.put(ctx, a.graph, new(Result), nil); err != nil {
 		return err
 	}
-	_, _, err := w.update(ctx, a.tag, false, func(current backend.Manifest) (backend.Manifest, error) {
+	w.needs[a.tag] = true
+	_, _, err := w.update(ctx, a.tag, nil, func(current backend.Manifest) (backend.Manifest, error) {
 		if current.Digest == "" {
 			return a.graph.root(), nil
 		}

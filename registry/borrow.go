@@ -51,6 +51,7 @@ func (l *lenders) open(name string, opts Options) *repository {
 		l.repos = map[string]*repository{}
 	}
 	if ref, err := ParseRef(name); err == nil && !ref.IsLocal() && l.repos[name] == nil {
+		opts.WillPush = false
 		l.repos[name], _ = openRepository(ref, opts)
 	}
 	return l.repos[name]

@@ -1,14 +1,17 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -41,32 +44,58 @@ func classifyTag(tag string) tagged {
 // catalog reads the tags that want takes, or all if it is nil.
 func (r *repository) catalog(ctx context.Context, want func(tagged) bool) ([]tagged, error) {
 	for looks := 1; ; looks++ {
-		tags, err := r.tags(ctx)
-		if err != nil {
-			return nil, err
-		}
-		var found []tagged
-		for _, tag := range tags {
-			if t := classifyTag(tag); want == nil || want(t) {
-				found = append(found, t)
-			}
-		}
-		err = each(ctx, parallelLookups, found, func(ctx context.Context, i int, _ tagged) error {
-			return r.readTagged(ctx, &found[i])
-		})
+		found, err := r.readTags(ctx, want)
 		if err != nil {
 			return nil, err
 		}
 		// A tag that is listed and not there may have been deleted, or may be in
 		// the middle of a write. To miss one would doom what it names.
+		listed := len(found)
 		present := slices.DeleteFunc(found, func(t tagged) bool { return t.graph == nil && t.damage == nil })
-		if len(present) == len(found) || looks == 3 {
+		if len(present) == listed || looks == 3 {
 			return present, nil
 		}
 		if err := sleep(ctx, r.delay(1)); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// readTags reads a manifest that has many tags once, where the store's list has digests.
+func (r *repository) readTags(ctx context.Context, want func(tagged) bool) (found []tagged, err error) {
+	var tags []string
+	var digests map[string]digest.Digest
+	if table, ok := r.backend.(backend.TagTable); ok {
+		err = r.retry(ctx, "listing tags", func() (err error) {
+			digests, err = table.AllTags(ctx)
+			return err
+		})
+		tags = slices.Sorted(maps.Keys(digests))
+	} else {
+		tags, err = r.tags(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	positions := map[string][]int{}
+	for _, tag := range tags {
+		if t := classifyTag(tag); CheckTag(tag) == nil && (want == nil || want(t)) {
+			name := cmp.Or(string(digests[tag]), tag)
+			if positions[name] == nil {
+				names = append(names, name)
+			}
+			positions[name], found = append(positions[name], len(found)), append(found, t)
+		}
+	}
+	return found, each(ctx, parallelLookups, names, func(ctx context.Context, _ int, name string) error {
+		read := tagged{tag: name}
+		err := r.readTagged(ctx, &read)
+		for _, i := range positions[name] {
+			found[i].graph, found[i].damage = read.graph, read.damage
+		}
+		return err
+	})
 }
 
 func (r *repository) readTagged(ctx context.Context, t *tagged) error {

@@ -2,7 +2,6 @@ package registry
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -24,6 +23,8 @@ type collector struct {
 	all     []tagged
 	dropped map[string]tagged // by tag
 	result  *PruneResult
+	// arrived has, for each blob of a dropped tag, how long ago it came with one at the least.
+	arrived map[digest.Digest]time.Duration
 }
 
 // run deletes the builds that nothing needs, but for those that retain returns.
@@ -38,11 +39,10 @@ func (c *collector) run(ctx context.Context, retain func(all []tagged) digestSet
 	kept := reach(retain(c.all), c.all, tagged.isNamed)
 	maps.Copy(kept, leased)
 	c.choose(kept)
-	switch store := c.repo.backend.(type) {
-	case backend.Sweepable:
+	if store, ok := c.repo.backend.(backend.Sweepable); ok {
 		err = c.sweep(ctx, store, leased)
-	case backend.ManifestDeleter:
-		err = c.deleteManifests(ctx, store)
+	} else {
+		err = c.deleteManifests(ctx)
 	}
 	if err != nil {
 		return nil, err
@@ -81,53 +81,92 @@ func (c *collector) droppedBuilds() []tagged {
 	return builds
 }
 
-// deleteManifests is all that can be done in a registry. There a manifest takes
-// every tag of its own along, so each gets a last look at the tags.
-func (c *collector) deleteManifests(ctx context.Context, store backend.ManifestDeleter) error {
-	gone := digestSet{}
-	for _, build := range c.droppedBuilds() {
-		if !c.dryRun {
-			named, err := c.repo.soundCatalog(ctx, tagged.isNamed)
-			if err != nil {
-				return err
-			}
-			if reach(digestSet{}, named, tagged.isNamed)[build.digest()] {
-				c.result.Kept++
-				continue
-			}
-			if err := c.deleteManifest(ctx, store, build.digest()); err != nil {
-				return err
-			}
-		}
-		gone.add(build.digest())
-		c.result.Builds = append(c.result.Builds, build.tag)
+// deleteManifests is all that can be done in a registry, by the protocol in notice.go.
+func (c *collector) deleteManifests(ctx context.Context) error {
+	notice := &notice{repo: c.repo}
+	defer notice.release(ctx)
+	gone, err := c.deleteBuilds(ctx, notice)
+	if err != nil || c.dryRun {
+		return err
 	}
 	live := reach(digestSet{}, c.all, func(t tagged) bool { return !t.isAttachment() && !gone[t.digest()] })
 	for _, t := range c.all {
-		if c.dryRun || !t.isAttachment() || live[t.subject] {
-			continue
-		}
-		// A template that is being pushed has a signature before it has a tag.
-		_, err := c.repo.originManifest(ctx, string(t.subject))
-		if errors.Is(err, ErrNotFound) {
-			err = c.deleteAttachment(ctx, store, t)
-		}
-		if err != nil {
-			return err
+		if t.isAttachment() && !live[t.subject] {
+			if err := c.deleteOrphan(ctx, notice, t); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
 }
 
-func (c *collector) deleteAttachment(ctx context.Context, store backend.ManifestDeleter, t tagged) error {
-	for _, m := range slices.Backward(t.graph.manifests) {
-		if err := c.deleteManifest(ctx, store, m.Digest); err != nil {
+// deleteBuilds returns what it deleted. A manifest may take every tag of its own
+// along, so each goes on a fresh look at the tags.
+func (c *collector) deleteBuilds(ctx context.Context, notice *notice) (gone digestSet, err error) {
+	builds, tags := c.droppedBuilds(), map[digest.Digest][]string{}
+	for _, build := range builds {
+		tags[build.digest()] = append(tags[build.digest()], build.tag)
+	}
+	var (
+		needed   digestSet
+		lookedAt time.Time
+	)
+	gone = digestSet{}
+	for _, build := range builds {
+		d := build.digest()
+		if !c.dryRun && !gone[d] {
+			if err := notice.hold(ctx); err != nil {
+				return nil, err
+			}
+			if time.Since(lookedAt) > c.repo.noticeLead()/3 {
+				named, err := c.repo.soundCatalog(ctx, tagged.isNamed)
+				if err != nil {
+					return nil, err
+				}
+				needed, lookedAt = reach(digestSet{}, named, tagged.isNamed), time.Now()
+			}
+			if needed[d] {
+				c.result.Kept++
+				continue
+			}
+			if err := c.repo.deleteManifest(ctx, build.graph.root(), tags[d]...); err != nil {
+				return nil, err
+			}
+		}
+		gone.add(d)
+		c.result.Builds = append(c.result.Builds, build.tag)
+	}
+	return gone, nil
+}
+
+// deleteOrphan deletes signatures if their subject is gone. A template that is
+// being pushed has a signature before it has a tag.
+func (c *collector) deleteOrphan(ctx context.Context, notice *notice, t tagged) error {
+	subjectExists := func() (bool, error) {
+		m, err := c.repo.current(ctx, string(t.subject))
+		return m.Digest != "", err
+	}
+	if exists, err := subjectExists(); exists || err != nil {
+		return err
+	}
+	if err := notice.hold(ctx); err != nil {
+		return err
+	}
+	if exists, err := subjectExists(); exists || err != nil {
+		return err
+	}
+	if err := c.repo.deleteManifest(ctx, t.graph.root(), t.tag); err != nil {
+		return err
+	}
+	for _, m := range slices.Backward(t.graph.manifests[:len(t.graph.manifests)-1]) {
+		if err := c.repo.deleteManifest(ctx, m); err != nil {
 			return err
 		}
 	}
-	return nil
-}
-
-func (c *collector) deleteManifest(ctx context.Context, store backend.ManifestDeleter, d digest.Digest) error {
-	return c.repo.retry(ctx, "deleting manifest "+string(d), func() error { return store.DeleteManifest(ctx, d) })
+	// A push that knew of no notice may have brought the subject back, and found it signed.
+	if exists, err := subjectExists(); !exists || err != nil {
+		return err
+	}
+	w := newWriter(c.repo)
+	return w.leased(ctx, func() error { return w.attach(ctx, attachment{t.tag, t.graph}) })
 }

@@ -40,11 +40,17 @@ func List(ctx context.Context, store Store) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	entries := []Entry{}
+	entries, positions := []Entry{}, map[digest.Digest]int{}
 	for _, t := range all {
-		i := slices.IndexFunc(entries, func(e Entry) bool { return t.graph != nil && e.Digest == t.digest() })
-		if i < 0 {
-			i, entries = len(entries), append(entries, r.newEntry(t))
+		i, seen := len(entries), false
+		if t.graph != nil {
+			if _, seen = positions[t.digest()]; !seen {
+				positions[t.digest()] = i
+			}
+			i = positions[t.digest()]
+		}
+		if !seen {
+			entries = append(entries, r.newEntry(t))
 		}
 		e := &entries[i]
 		if e.Signed = signed[e.Digest]; t.isBuild() {
@@ -53,6 +59,7 @@ func List(ctx context.Context, store Store) ([]Entry, error) {
 			e.Tags = append(e.Tags, t.tag)
 		}
 	}
+	r.markReferred(ctx, entries)
 	slices.SortStableFunc(entries, func(a, b Entry) int { return b.Pushed.Compare(a.Pushed) })
 	return entries, nil
 }
@@ -70,4 +77,20 @@ func (r *repository) newEntry(t tagged) Entry {
 		}
 	}
 	return e
+}
+
+// markReferred finds the signatures that have no tag, in a registry with the referrers API.
+func (r *repository) markReferred(ctx context.Context, entries []Entry) {
+	if r.oci() == nil {
+		return
+	}
+	// The first error ends it, and is most often that there is no such API.
+	_ = each(ctx, parallelLookups, entries, func(ctx context.Context, i int, e Entry) error {
+		if e.Signed || len(e.Variants) == 0 {
+			return nil
+		}
+		referrers, err := r.referrers(ctx, e.Digest)
+		entries[i].Signed = slices.ContainsFunc(referrers, maySign)
+		return err
+	})
 }

@@ -46,10 +46,14 @@ func under(prefix, rest string) (Ref, error) {
 
 // rewrite returns ref's place in the mirror, if the mirror serves it.
 func (m Mirror) rewrite(ref Ref) (Ref, bool) {
+	ref = ref.canonical()
+	if ref.isDockerHub() && !strings.Contains(ref.path, "/") {
+		ref.path = "library/" + ref.path
+	}
 	rest, ok := ref.path, ref.isRegistry()
 	if m.Origin != "" {
 		origin, _ := under(m.Origin, "name") // spelled as Repository spells it
-		rest, ok = strings.CutPrefix(ref.Repository(), strings.TrimSuffix(origin.Repository(), "name"))
+		rest, ok = strings.CutPrefix(ref.Repository(), strings.TrimSuffix(origin.canonical().Repository(), "name"))
 	}
 	mirrored, err := under(m.Location, rest)
 	return mirrored, ok && err == nil
@@ -125,15 +129,16 @@ func (r *repository) mirroredManifest(ctx context.Context, d digest.Digest) (bac
 	if m, mirror := r.askMirrors(ctx, string(d)); mirror != nil {
 		return m, nil
 	}
-	return r.originManifest(ctx, string(d))
+	return r.recalledManifest(ctx, string(d))
 }
 
 // mirroredTag asks the origin first: tags move, and a mirror may be behind.
 func (r *repository) mirroredTag(ctx context.Context, tag string) (backend.Manifest, error) {
 	impatient := r.origin()
 	impatient.opts.Attempts = min(r.opts.Attempts, tagAttempts)
-	m, err := impatient.originManifest(ctx, tag)
-	if !errors.Is(err, ErrTemporary) && !errors.Is(err, ErrDenied) {
+	m, err := impatient.recalledManifest(ctx, tag)
+	// In a closed network the origin has no address, or a firewall answers for it.
+	if err == nil || errors.Is(err, ErrNotFound) || ctx.Err() != nil {
 		return m, err
 	}
 	if m, mirror := r.askMirrors(ctx, tag); mirror != nil {

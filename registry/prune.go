@@ -48,6 +48,9 @@ type PruneResult struct {
 	Freed int64           `json:"freed"`
 	// Spared is the size of the unused blobs that are in their grace period.
 	Spared int64 `json:"spared"`
+	// Versioned says that the bucket keeps what is deleted, so Freed is still
+	// stored and billed until a lifecycle rule expires it.
+	Versioned bool `json:"versioned,omitempty"`
 }
 
 // Prune deletes old builds, and then the blobs that nothing uses. It is safe
@@ -101,27 +104,36 @@ func Remove(ctx context.Context, store Store, tagOrDigest string) (*PruneResult,
 		return nil, err
 	}
 	t := classifyTag(tagOrDigest)
-	found, err := r.catalog(ctx, func(other tagged) bool { return other.tag == t.tag })
-	switch {
+	switch err := r.readTagged(ctx, &t); {
 	case err != nil:
 		return nil, err
-	case len(found) == 0:
+	case t.graph == nil && t.damage == nil:
 		return nil, fmt.Errorf("%s: %w", r.ref.WithTag(t.tag), ErrNotFound)
-	case t.isBuild() && found[0].damage == nil:
-		return r.removeBuild(ctx, found[0].digest())
+	case t.isBuild() && t.damage == nil:
+		return r.removeBuild(ctx, t.digest())
 	}
 	if err := r.deleteTag(ctx, t.tag); err != nil {
 		return nil, err
 	}
-	if !r.ref.IsLocal() || found[0].damage != nil {
+	if !r.ref.IsLocal() || t.damage != nil {
 		return newPruneResult(), nil //nolint:nilerr // a damaged tag names nothing to collect
 	}
-	return (&collector{repo: r, grace: DefaultGrace}).run(ctx, func(all []tagged) digestSet {
+	result, err := (&collector{repo: r, grace: DefaultGrace}).run(ctx, func(all []tagged) digestSet {
 		if !slices.ContainsFunc(all, tagged.isNamed) {
 			return digestSet{} // the name's last tag takes its history along
 		}
-		return buildsExcept(all, found[0].graph.digests)
+		return buildsExcept(all, t.graph.digests)
 	})
+	if err != nil {
+		return r.leftForPrune(newPruneResult(), err), nil
+	}
+	return result, nil
+}
+
+// leftForPrune is for a failure after the tag has gone, which is no failure of Remove.
+func (r *repository) leftForPrune(result *PruneResult, err error) *PruneResult {
+	r.log.Warn(fmt.Sprintf("%v; the tag is gone, and sbxbuild prune will free the rest", err))
+	return result
 }
 
 func (r *repository) removeBuild(ctx context.Context, d digest.Digest) (*PruneResult, error) {
@@ -134,11 +146,15 @@ func (r *repository) removeBuild(ctx context.Context, d digest.Digest) (*PruneRe
 			return nil, fmt.Errorf("%w: tag %s needs %s: remove or move that tag first", ErrConflict, t.tag, r.ref.WithDigest(d))
 		}
 	}
-	if !slices.ContainsFunc(all, func(t tagged) bool { return t.isBuild() && t.digest() == d }) {
+	i := slices.IndexFunc(all, func(t tagged) bool { return t.isBuild() && t.digest() == d })
+	if i < 0 {
 		return nil, fmt.Errorf("build %s: %w", r.ref.WithDigest(d), ErrNotFound)
 	}
 	c := &collector{repo: r, grace: math.MaxInt64, doomedIndex: d}
 	result, err := c.run(ctx, func(all []tagged) digestSet { return buildsExcept(all, digestSet{d: true}) })
+	if err != nil && c.result != nil && slices.Contains(c.result.Builds, all[i].tag) {
+		return r.leftForPrune(c.result, err), nil
+	}
 	if err == nil && len(result.Builds) == 0 {
 		return nil, fmt.Errorf("%w: %s is being pushed or tagged", ErrConflict, r.ref.WithDigest(d))
 	}

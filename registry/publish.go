@@ -108,6 +108,8 @@ type push struct {
 	PublishOptions
 	*writer
 	tag string
+	// joined is what the tag was last meant to name.
+	joined backend.Manifest
 }
 
 func newPush(dst Store, tag string, opts PublishOptions) *push {
@@ -131,11 +133,24 @@ func (p *push) run(ctx context.Context, g *graph, attached []attachment) (*Resul
 	if p.tag == "" {
 		result.Ref.Digest = m.Digest
 	}
-	err := p.leased(ctx, func() error {
+	p.mend = func() (err error) {
 		if err := p.put(ctx, g, result, p.Progress); err != nil {
 			return err
 		}
-		if err := p.signAndVerify(ctx, g, attached); err != nil {
+		if err = p.attachAll(ctx, g, attached); err == nil && result.BuildTag != "" {
+			_, err = p.tagBuilds(ctx, g.manifests)
+		}
+		return err
+	}
+	err := p.leased(ctx, func() error {
+		err := p.mend()
+		if p.broken = isLost(err) && p.dst.oci() != nil; p.broken { // perhaps to a prune
+			err = p.secure(ctx)
+		}
+		if err == nil && p.BeforeTag != nil {
+			err = p.BeforeTag(ctx, m.Digest)
+		}
+		if err != nil {
 			return err
 		}
 		return p.commit(ctx, g, result)
@@ -147,26 +162,24 @@ func (p *push) run(ctx context.Context, g *graph, attached []attachment) (*Resul
 	return result, nil
 }
 
-// signAndVerify writes the signatures, and runs the caller's test.
-func (p *push) signAndVerify(ctx context.Context, g *graph, attached []attachment) error {
+// attachAll writes the signatures that came with g, and our own.
+func (p *push) attachAll(ctx context.Context, g *graph, attached []attachment) error {
 	for _, a := range attached {
 		if err := p.attach(ctx, a); err != nil {
 			return err
 		}
 	}
-	if p.Signer != nil {
-		if err := p.signAll(ctx, g, p.Signer); err != nil {
-			return err
-		}
-	}
-	if p.BeforeTag == nil {
+	if p.Signer == nil {
 		return nil
 	}
-	return p.BeforeTag(ctx, g.root().Digest)
+	return p.signAll(ctx, g, p.Signer)
 }
 
 // commit takes a last look at the template, and writes its tags.
 func (p *push) commit(ctx context.Context, g *graph, result *Result) (err error) {
+	if err := p.secure(ctx); err != nil {
+		return err
+	}
 	if p.BeforeTag != nil || !p.lease.holdsFor(0) { // put has only just looked, otherwise
 		if err := p.lastLook(ctx, g); err != nil {
 			return err
@@ -175,15 +188,43 @@ func (p *push) commit(ctx context.Context, g *graph, result *Result) (err error)
 	if result.BuildTag, err = p.tagBuilds(ctx, g.manifests); err != nil || p.tag == "" {
 		return err
 	}
-	if p.Replace || p.dst.ref.IsLocal() {
-		result.TagDigest = result.Digest
-		result.Previous, err = p.move(ctx, p.tag, g.root(), backend.Expect{})
+	return p.guarded(ctx, p.tag, g, func(again bool) (err error) {
+		var previous digest.Digest
+		if p.Replace || p.dst.ref.IsLocal() {
+			result.TagDigest = result.Digest
+			previous, err = p.move(ctx, p.tag, g.root(), backend.Expect{})
+		} else {
+			previous, result.TagDigest, err = p.join(ctx, g, again)
+		}
+		if !again {
+			result.Previous = previous
+		}
 		return err
-	}
-	result.Previous, result.TagDigest, err = p.update(ctx, p.tag, true, func(current backend.Manifest) (backend.Manifest, error) {
-		return p.mergedIndex(ctx, current, g.root())
 	})
-	return err
+}
+
+// join adds g to the variants under the tag. Losing the race to another build for
+// the same hosts is no failure: that is as if it had been pushed a moment later.
+func (p *push) join(ctx context.Context, g *graph, again bool) (previous, now digest.Digest, err error) {
+	superseded := func(later backend.Manifest) bool {
+		ours := g.members()
+		theirs, err := p.dst.members(ctx, later) // a push lists its own first
+		return err == nil && len(theirs) >= len(ours) &&
+			slices.EqualFunc(ours, theirs[:len(ours)], func(a, b backend.Manifest) bool { return labelOf(a) == labelOf(b) })
+	}
+	return p.update(ctx, p.tag, superseded, func(current backend.Manifest) (_ backend.Manifest, err error) {
+		if again && current.Digest == "" { // a prune took the tag along, with the other variants
+			current = p.joined
+		}
+		if err := p.secure(ctx); err != nil {
+			return current, err
+		}
+		joined, err := p.mergedIndex(ctx, current, g.root())
+		if err == nil {
+			p.joined = joined
+		}
+		return joined, err
+	})
 }
 
 // mergedIndex stores what the tag should name once added has joined current.

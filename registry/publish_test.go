@@ -146,7 +146,7 @@ func variantsShareATag(t *testing.T, p *place) {
 }
 
 func concurrentJobsAllAddTheirVariant(t *testing.T, p *place) {
-	if p.Kind == storetest.OCI { // where jobs find each other by waiting three times this
+	if p.Kind == storetest.OCI || p.NoSwap { // where jobs find each other by waiting three times this
 		p.Options.RetryDelay = 500 * time.Millisecond
 	}
 	var builds []build

@@ -208,6 +208,18 @@ func (r Ref) IsLocal() bool { return r.scheme == "" && r.host == "" }
 
 func (r Ref) isRegistry() bool { return r.host != "" && r.scheme != schemeS3 }
 
+func (r Ref) isDockerHub() bool {
+	return r.isRegistry() && (r.host == "docker.io" || r.host == "index.docker.io" || r.host == "registry-1.docker.io")
+}
+
+// canonical gives Docker Hub one name.
+func (r Ref) canonical() Ref {
+	if r.isDockerHub() {
+		r.host = "docker.io"
+	}
+	return r
+}
+
 // Repository is the reference without its tag or digest.
 func (r Ref) Repository() string {
 	if r.host == "" {

@@ -13,6 +13,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
+	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -39,6 +40,17 @@ func (r *repository) origin() *repository {
 	origin := *r
 	origin.mirrors, origin.opts.Mirrors, origin.lenders = nil, nil, new(lenders)
 	return &origin
+}
+
+// oci returns the backend of a registry, else nil.
+func (r *repository) oci() *ocistore.Store {
+	api, _ := r.backend.(*ocistore.Store)
+	return api
+}
+
+func (r *repository) swapsAtomically() bool {
+	swapper, ok := r.backend.(backend.Swapper)
+	return ok && swapper.SwapsAtomically()
 }
 
 func (r *repository) ReadBlob(ctx context.Context, d digest.Digest, offset, length int64) (io.ReadCloser, error) {
@@ -104,6 +116,11 @@ func (r *repository) PutBlob(ctx context.Context, desc ocispec.Descriptor, open 
 	})
 }
 
+func (r *repository) putBytes(ctx context.Context, data []byte) error {
+	desc := ocispec.Descriptor{Digest: digest.FromBytes(data), Size: int64(len(data))}
+	return r.PutBlob(ctx, desc, func() (io.ReadCloser, error) { return bytesReader(data), nil })
+}
+
 func bytesReader(data []byte) io.ReadCloser { return io.NopCloser(bytes.NewReader(data)) }
 
 // readBytes returns a small blob, verified.
@@ -158,7 +175,7 @@ func (r *repository) manifest(ctx context.Context, tagOrDigest string) (backend.
 	case err != nil:
 		return backend.Manifest{}, err
 	case len(r.mirrors) == 0:
-		return r.originManifest(ctx, tagOrDigest)
+		return r.recalledManifest(ctx, tagOrDigest)
 	case isDigest:
 		return r.mirroredManifest(ctx, d)
 	}
@@ -204,10 +221,6 @@ func (r *repository) putManifest(ctx context.Context, m backend.Manifest) error 
 
 func (r *repository) setTag(ctx context.Context, tag string, m backend.Manifest, expect backend.Expect) error {
 	return r.retry(ctx, "writing tag "+tag, func() error { return r.backend.SetTag(ctx, tag, m, expect) })
-}
-
-func (r *repository) deleteTag(ctx context.Context, tag string) error {
-	return r.retry(ctx, "deleting tag "+tag, func() error { return r.backend.DeleteTag(ctx, tag) })
 }
 
 // tags lists the repository's tags in order.

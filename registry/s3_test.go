@@ -66,7 +66,8 @@ func TestS3(t *testing.T) {
 		for _, secret := range []string{"expired", testserver.SecretKey} {
 			profile := fmt.Sprintf("[ci]\naws_access_key_id = %s\naws_secret_access_key = %s\n", testserver.AccessKey, secret)
 			storetest.Check(t, os.WriteFile(keys, []byte(profile), 0o600))
-			wantEqual(t, "whether the read works with secret "+secret, read(t, store) == nil, secret != "expired")
+			err := read(t, store)
+			wantEqual(t, fmt.Sprintf("whether the read works with secret %s (%v)", secret, err), err == nil, secret != "expired")
 		}
 	})
 	t.Run("an expired session is a denial, also where the answer has no body", func(t *testing.T) {

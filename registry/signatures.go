@@ -1,11 +1,13 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/go-digest"
@@ -86,14 +88,9 @@ func (r *repository) signatures(ctx context.Context, tag string) ([]sign.Signatu
 	if err != nil || m.Digest == "" {
 		return nil, err
 	}
-	g, err := r.graphOf(ctx, m)
+	layers, err := r.signatureLayers(ctx, m)
 	if err != nil {
 		return nil, err
-	}
-	var layers []ocispec.Descriptor
-	for _, m := range g.manifests {
-		l, _ := linksOf(m) // graphOf has checked it
-		layers = append(layers, l.Layers...)
 	}
 	var found []sign.Signature
 	for _, layer := range layers[max(0, len(layers)-maxSignatures):] {
@@ -107,11 +104,40 @@ func (r *repository) signatures(ctx context.Context, tag string) ([]sign.Signatu
 	return found, nil
 }
 
+// signatureLayers returns the signatures in m or its members, among whatever
+// else is attached there.
+func (r *repository) signatureLayers(ctx context.Context, m backend.Manifest) ([]ocispec.Descriptor, error) {
+	l, err := linksOf(m)
+	if err != nil {
+		return nil, err
+	}
+	members := slices.DeleteFunc(l.Manifests, func(desc ocispec.Descriptor) bool { return !maySign(desc) })
+	var read manifestBytes
+	for _, desc := range members[max(0, len(members)-maxGraphManifests):] {
+		member, err := r.member(ctx, desc)
+		if errors.Is(err, ErrNotFound) {
+			continue
+		}
+		if err := cmp.Or(err, read.add(member)); err != nil {
+			return nil, err
+		}
+		more, _ := linksOf(member)
+		l.Layers = append(l.Layers, more.Layers...)
+	}
+	return slices.DeleteFunc(l.Layers, func(layer ocispec.Descriptor) bool {
+		return !strings.HasPrefix(layer.MediaType, mediaTypeBundle) && layer.MediaType != mediaTypePayload || layer.Size > sign.MaxSize
+	}), nil
+}
+
+// maySign is false for a referrer that says it is something else, such as an SBOM.
+// Some clients and registries give the type of its config, which says nothing.
+func maySign(referrer ocispec.Descriptor) bool {
+	kind := referrer.ArtifactType
+	return kind == "" || strings.HasPrefix(kind, "application/vnd.oci.") || strings.HasPrefix(kind, "application/vnd.dev.")
+}
+
 func (r *repository) signature(ctx context.Context, layer ocispec.Descriptor) (sign.Signature, error) {
 	isBundle := strings.HasPrefix(layer.MediaType, mediaTypeBundle)
-	if !isBundle && layer.MediaType != mediaTypePayload || layer.Size > sign.MaxSize {
-		return sign.Signature{}, ErrNotFound
-	}
 	data, err := r.readBytes(ctx, layer)
 	switch {
 	case err != nil:
@@ -155,6 +181,7 @@ func (w *writer) signed(ctx context.Context, subject digest.Digest, key *sign.Pr
 }
 
 func (w *writer) sign(ctx context.Context, subject digest.Digest, key *sign.PrivateKey) error {
+	w.needs[signatureTag(subject)] = true
 	if signed, err := w.signed(ctx, subject, key); err != nil || signed {
 		return err
 	}

@@ -81,6 +81,12 @@ type Options struct {
 	// S3Endpoint is the URL of an S3 server. If it is empty, AWS_ENDPOINT_URL
 	// holds, or else AWS itself.
 	S3Endpoint string
+	// WillPush asks a registry for the right to push from the first request on.
+	// Without it, some deny a read of a repository that does not exist yet.
+	WillPush bool
+	// ManifestDir, if set, keeps what tags in registries last named, so that to
+	// learn that one has not moved takes a HEAD. Docker Hub meters only GETs.
+	ManifestDir string
 
 	// Attempts is how often a request is made before its fault is reported.
 	// The default is 8.
@@ -129,7 +135,11 @@ func openRepository(ref Ref, opts Options) (*repository, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &repository{ref: ref, opts: opts, log: logging.New(opts.Logf), backend: origin, mirrors: mirrors, lenders: new(lenders)}, nil
+	r := &repository{ref: ref, opts: opts, log: logging.New(opts.Logf), backend: origin, mirrors: mirrors, lenders: new(lenders)}
+	if opts.WillPush && r.oci() != nil {
+		r.oci().WillWrite()
+	}
+	return r, nil
 }
 
 func openBackend(ref Ref, opts Options) (backend.Backend, error) {

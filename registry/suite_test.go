@@ -31,13 +31,14 @@ var everyStore = []scenario{
 	localTemplatesBorrowInheritedPacks, variantsShareATag, concurrentJobsAllAddTheirVariant,
 	tagComparesAndSwaps, oneOfManySwapsWins, removeDeletesTagsAndBuilds,
 	signaturesBindTheName, copyKeepsDigestAndSignature, plantedVariantsAreNotVouchedFor,
-	retention, pruneKeepsEachVariant, graceSparesUnlistedBlobs,
+	retention, pruneKeepsEachVariant, graceSparesUnlistedBlobs, signedPushesRaceBesideAPrune, doctorLeavesNothingBehind,
 }
 
 var overHTTP = []scenario{
 	hostsSpendOneRequestEach, readsOutliveEachFault, lastingFaultsAreNamed, pushesOutliveEachFault,
 	failedOrDroppedWritesLeaveTheTag, copyRereadsAlteredBlobs,
 	killedPush, killedCopy, killedPrune, pushWaitsForAPrune, pruneSeesALatePush,
+	tagsOutliveAPrune, pushWaitsForADeletion, losingARaceIsNoFailure, aWrittenTagIsNoFailure,
 	mirrorsServeBlobs, badMirrorsFallBack, tagsComeFromTheOrigin, proxyAndHeadersApply,
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/dirstore"
+	"github.com/sbxkit/sbxkit/registry/internal/s3store"
 )
 
 // clockSlack covers S3's clock, which counts whole seconds.
@@ -24,21 +25,26 @@ func (c *collector) sweep(ctx context.Context, store backend.Sweepable, leased d
 	if err != nil {
 		return err
 	}
+	var tags []string
 	for _, build := range c.droppedBuilds() {
-		if !c.dryRun {
-			if err := c.repo.deleteTag(ctx, build.tag); err != nil {
-				return err
-			}
-		}
-		c.result.Builds = append(c.result.Builds, build.tag)
+		tags = append(tags, build.tag)
 	}
 	if !c.dryRun {
+		err = c.repo.deleteTags(ctx, tags, func(step string, remove func() error) error { return c.repo.retry(ctx, step, remove) })
+	}
+	if err != nil {
+		return err
+	}
+	if c.result.Builds = append(c.result.Builds, tags...); !c.dryRun {
 		if doomed, err = c.deleteGarbage(ctx, store, doomed); err != nil {
 			return err
 		}
 	}
 	for _, blob := range doomed {
 		c.result.Blobs, c.result.Freed = append(c.result.Blobs, blob.Digest), c.result.Freed+blob.Size
+	}
+	if bucket, ok := store.(*s3store.Store); ok && len(doomed) > 0 {
+		c.result.Versioned = bucket.KeepsVersions(ctx)
 	}
 	return nil
 }
@@ -59,6 +65,7 @@ func (c *collector) findGarbage(ctx context.Context, store backend.Sweepable, le
 	}
 	maps.Copy(live, leased)
 	reach(live, c.all, func(t tagged) bool { return !t.isAttachment() && c.stays(t) })
+	c.noteArrivals()
 	surviving := maps.Clone(live)
 	for _, blob := range blobs {
 		if !c.isRipe(blob) {
@@ -70,6 +77,7 @@ func (c *collector) findGarbage(ctx context.Context, store backend.Sweepable, le
 			c.dropped[t.tag] = t
 		}
 	}
+	c.noteArrivals()
 	reach(live, c.all, c.stays)
 	return slices.DeleteFunc(blobs, func(blob backend.Blob) bool {
 		spared := !live[blob.Digest] && !c.isRipe(blob)
@@ -83,15 +91,23 @@ func (c *collector) findGarbage(ctx context.Context, store backend.Sweepable, le
 // isRipe reports whether a blob may go if nothing uses it. One that came with a
 // dropped tag needs no grace, unless someone has written it again since.
 func (c *collector) isRipe(blob backend.Blob) bool {
-	if blob.Age >= c.grace {
-		return true
-	}
+	ago, came := c.arrived[blob.Digest]
+	return blob.Age >= c.grace || came && blob.Age+clockSlack >= ago
+}
+
+func (c *collector) noteArrivals() {
+	c.arrived = map[digest.Digest]time.Duration{}
 	for _, t := range c.dropped {
-		if t.graph.digests[blob.Digest] && (t.isAttachment() || blob.Age+clockSlack >= time.Since(t.pushed)) {
-			return true
+		ago := time.Since(t.pushed)
+		if t.isAttachment() {
+			ago = 0
+		}
+		for d := range t.graph.digests {
+			if known, ok := c.arrived[d]; !ok || ago < known {
+				c.arrived[d] = ago
+			}
 		}
 	}
-	return false
 }
 
 // deleteGarbage gives notice, takes a last look, and returns what it deleted.
@@ -127,10 +143,12 @@ func (c *collector) deleteGarbage(ctx context.Context, store backend.Sweepable, 
 	if err != nil {
 		return nil, err
 	}
+	var tags []string
 	for _, t := range orphans {
-		if err := underNotice("deleting tag "+t.tag, func() error { return c.repo.backend.DeleteTag(ctx, t.tag) }); err != nil {
-			return nil, err
-		}
+		tags = append(tags, t.tag)
+	}
+	if err := c.repo.deleteTags(ctx, tags, underNotice); err != nil {
+		return nil, err
 	}
 	doomed = slices.DeleteFunc(doomed, func(blob backend.Blob) bool { return live[blob.Digest] })
 	err = each(ctx, parallelLookups, doomed, func(ctx context.Context, _ int, blob backend.Blob) error {

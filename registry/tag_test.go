@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/minio/minio-go/v7/pkg/signer"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
@@ -42,8 +41,8 @@ func tagComparesAndSwaps(t *testing.T, p *place) {
 }
 
 func oneOfManySwapsWins(t *testing.T, p *place) {
-	if p.Kind == storetest.OCI {
-		t.Skip("a registry has no conditional write")
+	if p.Kind == storetest.OCI || p.NoSwap {
+		t.Skip("the store has no conditional write")
 	}
 	builds := nights(t, 5)
 	for _, b := range builds {
@@ -117,9 +116,8 @@ func loseBlob(t *testing.T, p *place, name string, d digest.Digest) {
 		storetest.Check(t, os.Remove(filepath.Join(repo, "blobs", "sha256", d.Encoded())))
 		return
 	case storetest.S3:
-		req = must(http.NewRequest(http.MethodDelete, p.URL+repo+"/blobs/sha256/"+d.Encoded(), nil))(t)
-		req.Header.Set("X-Amz-Content-Sha256", "UNSIGNED-PAYLOAD")
-		req = signer.SignV4(*req, testserver.AccessKey, testserver.SecretKey, "", "us-east-1")
+		wantEqual(t, "status", testserver.S3Request(t, http.MethodDelete, p.URL+repo+"/blobs/sha256/"+d.Encoded(), ""), http.StatusNoContent)
+		return
 	case storetest.OCI:
 		req = must(http.NewRequest(http.MethodDelete, p.URL+"/v2/"+repo+"/blobs/"+string(d), nil))(t)
 	}

@@ -30,6 +30,16 @@ func parseBuildTag(tag string) (pushed time.Time, short string, ok bool) {
 	return pushed, short, ok && err == nil && len(short) == shortDigest
 }
 
+// findBuildTag returns the first of tags that is a build tag of d, if any.
+func findBuildTag(tags []string, d digest.Digest) string {
+	for _, tag := range tags {
+		if _, short, ok := parseBuildTag(tag); ok && short == d.Encoded()[:shortDigest] {
+			return tag
+		}
+	}
+	return ""
+}
+
 // signatureTag holds the signatures of subject.
 func signatureTag(subject digest.Digest) string { return referrersTag(subject) + ".sig" }
 

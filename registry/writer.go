@@ -1,21 +1,27 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
-	"github.com/sbxkit/sbxkit/registry/internal/ocistore"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// maxTagRaces is how often a writer may lose the race for a tag.
-const maxTagRaces = 2 * maxVariants
+const (
+	// maxTagRaces is how often a writer may lose the race for a tag.
+	maxTagRaces = 2 * maxVariants
+	// maxLostWrites is how often a tag may read as before our write. A rival may
+	// have moved it back, but if that goes on, the store is dropping writes.
+	maxLostWrites = 6
+)
 
 // writer changes a repository under one lease, and believes no acknowledgement:
 // it reads back all that it writes.
@@ -26,12 +32,17 @@ type writer struct {
 	// lender is the one of from in which blobs may stay.
 	lender *repository
 	lease  *lease
+	guard
+
+	// buildTags has the build tag that each manifest was found to have, or was given.
+	buildTags map[digest.Digest]string
+	warned    bool
 }
 
 func newWriter(dst Store) *writer {
-	w := &writer{dst: dst.repository().origin()}
-	if registry, ok := w.dst.backend.(*ocistore.Store); ok {
-		registry.WillWrite()
+	w := &writer{dst: dst.repository().origin(), guard: guard{needs: map[string]bool{}}, buildTags: map[digest.Digest]string{}}
+	if w.dst.oci() != nil {
+		w.dst.oci().WillWrite()
 	}
 	return w
 }
@@ -58,6 +69,9 @@ func (w *writer) put(ctx context.Context, g *graph, result *Result, progress fun
 		return err
 	}
 	for _, m := range g.manifests {
+		if err := w.noteNew(ctx, m); err != nil {
+			return err
+		}
 		if err := w.dst.putManifest(ctx, m); err != nil {
 			return err
 		}
@@ -101,6 +115,7 @@ func (w *writer) checkBlobs(ctx context.Context, g *graph) error {
 }
 
 func (w *writer) checkManifest(ctx context.Context, m backend.Manifest) error {
+	w.needs[string(m.Digest)] = true
 	_, err := w.dst.originManifest(ctx, string(m.Digest))
 	if errors.Is(err, ErrNotFound) {
 		return w.lost("manifest " + string(m.Digest))
@@ -119,21 +134,39 @@ func (w *writer) lost(what string) error {
 	return backend.Temporary(&lostError{what, w.dst.ref.Repository()})
 }
 
-// tagBuilds gives each manifest a build tag unless it has one, and returns the
-// last one's.
-func (w *writer) tagBuilds(ctx context.Context, manifests []backend.Manifest) (tag string, err error) {
-	tags, err := w.dst.tags(ctx)
-	if err != nil {
-		return "", err
+func isLost(err error) bool {
+	_, ok := errors.AsType[*lostError](err)
+	return ok
+}
+
+// noteNew spares tagBuilds its list, in a registry that does not have m yet.
+func (w *writer) noteNew(ctx context.Context, m backend.Manifest) error {
+	if w.dst.oci() == nil || w.buildTags[m.Digest] != "" {
+		return nil
 	}
+	w.dst.oci().Remember(string(m.Digest), m)
+	stored, err := w.dst.current(ctx, string(m.Digest))
+	if err == nil && stored.Digest == "" {
+		w.buildTags[m.Digest] = ""
+	}
+	return unlessRefused(err)
+}
+
+// tagBuilds gives each manifest a build tag unless it has one, and returns the
+// last one's. With no right to list tags, a build that is pushed again gets another.
+func (w *writer) tagBuilds(ctx context.Context, manifests []backend.Manifest) (tag string, err error) {
+	list := sync.OnceValues(func() ([]string, error) { return w.dst.tags(ctx) })
 	for _, m := range manifests {
-		i := slices.IndexFunc(tags, func(tag string) bool {
-			_, short, ok := parseBuildTag(tag)
-			return ok && short == m.Digest.Encoded()[:shortDigest]
-		})
-		if tag = buildTag(time.Now(), m.Digest); i >= 0 {
-			tag = tags[i]
+		var known bool
+		if tag, known = w.buildTags[m.Digest]; !known {
+			tags, err := list()
+			if unlessRefused(err) != nil {
+				return "", err
+			}
+			tag = findBuildTag(tags, m.Digest)
 		}
+		tag = cmp.Or(tag, buildTag(time.Now(), m.Digest))
+		w.buildTags[m.Digest], w.needs[tag] = tag, true
 		if _, err := w.move(ctx, tag, m, backend.Expect{}); err != nil {
 			return "", err
 		}
@@ -143,42 +176,57 @@ func (w *writer) tagBuilds(ctx context.Context, manifests []backend.Manifest) (t
 
 // move points tag at m, if expect holds, and returns what it named before.
 func (w *writer) move(ctx context.Context, tag string, m backend.Manifest, expect backend.Expect) (digest.Digest, error) {
-	previous, err := w.dst.current(ctx, tag)
-	if err == nil || !expect.Checked && errors.Is(err, snapshotfmt.ErrCorrupt) { // this mends a damaged tag
-		err = expect.Check(tag, previous.Digest, m.Digest)
-	}
-	if err != nil || previous.Digest == m.Digest {
-		return previous.Digest, err
-	}
-	_, err = w.swap(ctx, tag, previous.Digest, m, expect, false)
-	return previous.Digest, err
-}
-
-// swap writes a tag that was seen to name previous, and returns what it names
-// afterwards.
-func (w *writer) swap(ctx context.Context, tag string, previous digest.Digest, m backend.Manifest, expect backend.Expect, settle bool) (digest.Digest, error) {
-	began := time.Now()
-	if err := w.dst.setTag(ctx, tag, m, expect); err != nil {
-		return "", err
-	}
-	if settle && w.dst.ref.isRegistry() {
-		// A registry has no compare-and-swap. A rival that read the tag before
-		// our write will have made its own by the end of this wait.
-		if err := sleep(ctx, max(3*w.dst.opts.RetryDelay, min(3*time.Since(began), 5*time.Second))); err != nil {
+	for writes := 1; ; writes++ {
+		previous, err := w.dst.current(ctx, tag)
+		if err == nil || !expect.Checked && errors.Is(err, snapshotfmt.ErrCorrupt) { // this mends a damaged tag
+			err = expect.Check(tag, previous.Digest, m.Digest)
+		}
+		if err != nil || previous.Digest == m.Digest {
+			return previous.Digest, err
+		}
+		if err = w.swap(ctx, tag, previous.Digest, m, expect); !isLost(err) || writes == maxLostWrites {
+			return previous.Digest, err
+		}
+		if err := sleep(ctx, w.dst.delay(1)); err != nil {
 			return "", err
 		}
 	}
+}
+
+// swap writes a tag that was seen to name previous.
+func (w *writer) swap(ctx context.Context, tag string, previous digest.Digest, m backend.Manifest, expect backend.Expect) error {
+	if err := w.dst.setTag(ctx, tag, m, expect); err != nil {
+		return err
+	}
+	if expect.Checked && !w.warned && w.dst.oci() == nil && !w.dst.swapsAtomically() {
+		w.warned = true
+		w.dst.log.Warn(fmt.Sprintf("the server of %s has no conditional writes, so a tag is only checked just before it is written", w.dst.ref.Repository()))
+	}
 	now, err := w.dst.current(ctx, tag)
 	if err == nil && now.Digest == previous {
-		err = w.lost("the new value of tag " + tag)
+		return w.lost("the new value of tag " + tag)
 	}
-	return now.Digest, err
+	return w.unconfirmed(tag, err)
+}
+
+// unconfirmed drops the error of a store that has gone silent after it took the
+// tag: a failure would say that the tag is as it was.
+func (w *writer) unconfirmed(tag string, err error) error {
+	if !classifyTag(tag).isNamed() || !errors.Is(err, ErrTemporary) && !errors.Is(err, ErrDenied) {
+		return err
+	}
+	w.dst.log.Warn(fmt.Sprintf("tag %s was written, but could not be checked: %v", tag, err))
+	return nil
 }
 
 // update points tag at what next makes of its value, and starts again if
-// another writer comes between. With settle, it waits to be sure of that in a
-// registry too.
-func (w *writer) update(ctx context.Context, tag string, settle bool, next func(current backend.Manifest) (backend.Manifest, error)) (previous, now digest.Digest, err error) {
+// another writer comes between. Without a compare-and-swap it takes a wait to be
+// sure of that, which it makes if stands is not nil. That says whether a value
+// that another wrote after ours may stay.
+func (w *writer) update(ctx context.Context, tag string, stands func(later backend.Manifest) bool,
+	next func(current backend.Manifest) (backend.Manifest, error),
+) (previous, now digest.Digest, err error) {
+	written, lostWrites := false, 0
 	for races := range maxTagRaces {
 		current, err := w.dst.current(ctx, tag)
 		if errors.Is(err, snapshotfmt.ErrCorrupt) {
@@ -187,22 +235,27 @@ func (w *writer) update(ctx context.Context, tag string, settle bool, next func(
 		if err != nil {
 			return "", "", err
 		}
-		m, err := next(current)
-		if err != nil {
-			return "", "", err
-		}
-		if now == "" {
+		if !written {
 			previous = current.Digest
 		}
-		if m.Digest == current.Digest {
+		m, err := next(current)
+		if err == nil && m.Digest == current.Digest {
 			return previous, m.Digest, nil
 		}
-		now, err = w.swap(ctx, tag, current.Digest, m, backend.Expect{Checked: true, Digest: current.Digest}, settle)
-		// Where the swap is atomic, a rival that has moved the tag since saw ours.
-		if err == nil && (now == m.Digest || !settle || !w.dst.ref.isRegistry()) {
-			return previous, m.Digest, nil
+		if began := time.Now(); err == nil {
+			err = w.swap(ctx, tag, current.Digest, m, backend.Expect{Checked: true, Digest: current.Digest})
+			if written = written || err == nil; err == nil && stands != nil && !w.dst.swapsAtomically() {
+				err = w.settle(ctx, tag, m, time.Since(began), stands)
+			}
 		}
-		if err != nil && !errors.Is(err, ErrConflict) {
+		if isLost(err) {
+			lostWrites++
+		}
+		switch {
+		case err == nil:
+			return previous, m.Digest, nil
+		case isLost(err) && lostWrites < maxLostWrites:
+		case !errors.Is(err, ErrConflict):
 			return "", "", err
 		}
 		if err := sleep(ctx, w.dst.delay(min(races+1, 4))); err != nil {
@@ -210,4 +263,17 @@ func (w *writer) update(ctx context.Context, tag string, settle bool, next func(
 		}
 	}
 	return "", "", backend.Temporary(fmt.Errorf("other writers keep moving tag %s in %s", tag, w.dst.ref.Repository()))
+}
+
+// settle gives ErrConflict if a rival has undone our write of m. One that read
+// the tag before that write will have made its own by the end of the wait.
+func (w *writer) settle(ctx context.Context, tag string, m backend.Manifest, took time.Duration, stands func(backend.Manifest) bool) error {
+	if err := sleep(ctx, max(3*w.dst.opts.RetryDelay, min(3*took, 5*time.Second))); err != nil {
+		return err
+	}
+	now, err := w.dst.current(ctx, tag)
+	if err == nil && now.Digest != m.Digest && !stands(now) {
+		return ErrConflict
+	}
+	return w.unconfirmed(tag, err)
 }

@@ -14,10 +14,17 @@ func init() { root.AddCommand(newDoctorCommand()) }
 
 func newDoctorCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "doctor",
+		Use:   "doctor [REF]",
 		Short: "Say whether this machine can build templates, and how to get what is missing",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		Long: `Say whether this machine can build templates, and how to get what is missing.
+
+Given REF, try what a pull, a push and a prune need of that store instead, and name
+each missing right or feature. That writes a few small objects, and deletes them.`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return examineStore(cmd, args[0])
+			}
 			dirs, err := home.Find("")
 			if err != nil {
 				return err

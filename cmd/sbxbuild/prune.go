@@ -75,4 +75,11 @@ func printPruned(w io.Writer, d deletion, dryRun bool) {
 		fmt.Fprintf(w, "; %s is unused but within --grace", units.FormatSize(d.Spared))
 	}
 	fmt.Fprintln(w)
+	noteVersions(w, d)
+}
+
+func noteVersions(w io.Writer, d deletion) {
+	if d.Versioned {
+		fmt.Fprintln(w, "the bucket is versioned, so that space is still billed until a lifecycle rule expires noncurrent versions")
+	}
 }

@@ -41,6 +41,7 @@ Given a build's tag or a digest, delete that build, unless another tag needs it.
 					fmt.Fprintf(w, ", freeing %s", units.FormatSize(d.Freed))
 				}
 				fmt.Fprintln(w)
+				noteVersions(w, d)
 			})
 		},
 	}

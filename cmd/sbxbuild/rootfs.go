@@ -10,6 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -30,10 +31,14 @@ IMAGE is a registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			opts := image.Options{Arch: arch}
-			opts.Registry.Logf = cli.Logf(cmd)
-			if dirs, err := home.Find(""); err == nil { // with no home, nothing is cached
-				opts.CacheDir = filepath.Join(dirs.Builds(), "images")
+			if dirs, err := home.Find(""); err == nil { // with no home, nothing is cached or configured
+				settings, err := config.Load(dirs)
+				if err != nil {
+					return err
+				}
+				opts.CacheDir, opts.Registry = filepath.Join(dirs.Builds(), "images"), settings.Images(dirs, nil)
 			}
+			opts.Registry.Logf = cli.Logf(cmd)
 			img, err := image.Open(cmd.Context(), args[0], opts)
 			if err != nil {
 				return err

@@ -12,9 +12,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -24,7 +28,7 @@ func storeCommand(t *testing.T, args ...string) (string, error) {
 	cmd := &cobra.Command{SilenceUsage: true, SilenceErrors: true}
 	cmd.PersistentFlags().Bool("json", false, "")
 	cmd.AddCommand(newPushCommand(), newCopyCommand(), newTagCommand(), newLsCommand(),
-		newRmCommand(), newPruneCommand(), newKeygenCommand(), newSignCommand())
+		newRmCommand(), newPruneCommand(), newKeygenCommand(), newSignCommand(), newDoctorCommand(), newRootfsCommand())
 	var stdout bytes.Buffer
 	cmd.SetOut(&stdout)
 	cmd.SetErr(t.Output())
@@ -160,6 +164,37 @@ func TestTheRootOfAStore(t *testing.T) {
 		}
 		if out, err := storeCommand(t, "prune", p.Ref(""), "--keep-last", "1", "--all"); err != nil || strings.Count(out, "deleted 1 of 2 builds") != 2 {
 			t.Errorf("prune --all in %s: got %v", kind, err)
+		}
+	}
+}
+
+func TestDoctorNamesWhatAStoreLacks(t *testing.T) {
+	t.Setenv("SBX_HOME", t.TempDir())
+	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	if out, err := storeCommand(t, "doctor", "file://"+t.TempDir()+"/web"); err != nil || !strings.Contains(out, "works: pull, push, prune.") {
+		t.Errorf("in a directory: %v", err)
+	}
+	out, err := storeCommand(t, "doctor", testserver.Registry(t, testserver.RegistryOptions{NoDelete: true}).Ref("web"))
+	if err == nil || !strings.Contains(err.Error(), "delete a build") || !strings.Contains(out, "works: pull, push;") || !strings.Contains(out, "fix: turn deletion on") {
+		t.Errorf("in a registry that deletes nothing: %v", err)
+	}
+}
+
+func TestRootfsTakesTheConfiguredRoute(t *testing.T) {
+	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	server := testserver.Registry(t)
+	img, err := image.Open(t.Context(), testimage.Layout(t, testimage.Options{}, testimage.Tar(t, testimage.File("a", "b"))), image.Options{})
+	storetest.Check(t, err)
+	_, err = image.Write(t.Context(), server.Ref("base:v"), img)
+	storetest.Check(t, err)
+	for name, route := range testserver.ClosedNetwork(t, server, "base:v") {
+		t.Setenv("SBX_HOME", t.TempDir())
+		dirs, err := home.Find("")
+		storetest.Check(t, err)
+		storetest.Check(t, os.MkdirAll(dirs.Config, 0o700))
+		storetest.Check(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
+		if _, err := storeCommand(t, "rootfs", route.Image, "-o", t.TempDir()+"/disk", "--free", "0"); err != nil {
+			t.Errorf("by %s: %v", name, err)
 		}
 	}
 }

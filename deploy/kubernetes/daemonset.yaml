@@ -46,9 +46,11 @@ spec:
       containers:
         - name: daemon
           image: registry.example.com/sbxkit:0.1.0 # built from deploy/Containerfile
+          env:
+            - {name: DOCKER_CONFIG, value: /etc/sbxkit-docker}
           envFrom:
             - secretRef:
-                name: sbxkit-store # store credentials and proxy settings
+                name: sbxkit-store # S3 credentials and proxy settings
                 optional: true
           securityContext:
             privileged: true # KVM, FUSE, and the jailer's namespaces and cgroups
@@ -67,6 +69,7 @@ spec:
           volumeMounts:
             - {name: home, mountPath: /var/lib/sbxkit}
             - {name: wanted, mountPath: /etc/sbxkit, readOnly: true}
+            - {name: logins, mountPath: /etc/sbxkit-docker, readOnly: true}
             - {name: firecracker, mountPath: /opt/firecracker, readOnly: true}
       volumes:
         # The cache outlives the pod. A scheduler on the node mounts this too, for
@@ -75,5 +78,13 @@ spec:
           hostPath: {path: /var/lib/sbxkit, type: DirectoryOrCreate}
         - name: wanted
           configMap: {name: sbxkit-wanted}
+        # For a private registry: kubectl -n sbxkit create secret docker-registry sbxkit-pull ...
+        # A renewed password needs no restart. See docs/stores.md for ECR's, which lasts 12 hours.
+        - name: logins
+          secret:
+            secretName: sbxkit-pull
+            optional: true
+            items:
+              - {key: .dockerconfigjson, path: config.json}
         - name: firecracker
           hostPath: {path: /opt/firecracker, type: Directory}

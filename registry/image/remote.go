@@ -115,8 +115,9 @@ func transferAll(ctx context.Context, blobs []ocispec.Descriptor, transfer func(
 	return group.Wait()
 }
 
-func push(ctx context.Context, ref registry.Ref, blobs []Layer, manifest Layer) error {
-	store, err := registry.Open(ctx, ref, registry.Options{})
+func push(ctx context.Context, ref registry.Ref, blobs []Layer, manifest Layer, via registry.Options) error {
+	via.WillPush = true
+	store, err := registry.Open(ctx, ref, via)
 	if err != nil {
 		return err
 	}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 const layoutMarker = `{"imageLayoutVersion":"` + ocispec.ImageLayoutVersion + `"}`
@@ -29,9 +30,14 @@ const layoutMarker = `{"imageLayoutVersion":"` + ocispec.ImageLayoutVersion + `"
 // manifest's digest. The tag, "latest" by default, is written last. A layout
 // keeps its other images; an archive is replaced.
 func Write(ctx context.Context, dest string, img *Image) (string, error) {
+	return WriteVia(ctx, dest, img, registry.Options{})
+}
+
+// WriteVia is Write, with settings for reaching a registry.
+func WriteVia(ctx context.Context, dest string, img *Image, via registry.Options) (string, error) {
 	img, err := img.sealed()
 	if err == nil {
-		err = write(ctx, dest, img)
+		err = write(ctx, dest, img, via)
 	}
 	if err != nil {
 		return "", fmt.Errorf("writing image %s: %w", dest, err)
@@ -59,7 +65,7 @@ func parseDestination(dest string) (location, error) {
 	return loc, err
 }
 
-func write(ctx context.Context, dest string, img *Image) error {
+func write(ctx context.Context, dest string, img *Image, via registry.Options) error {
 	loc, err := parseDestination(dest)
 	if err != nil {
 		return err
@@ -79,7 +85,7 @@ func write(ctx context.Context, dest string, img *Image) error {
 		}
 	}
 	if loc.transport == transportRegistry {
-		return push(ctx, loc.ref, blobs, manifest)
+		return push(ctx, loc.ref, blobs, manifest, via)
 	}
 
 	blobs = append(blobs, manifest)

@@ -25,6 +25,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
+	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -55,6 +56,9 @@ type Options struct {
 	NoCache                 bool
 	CacheFrom               []Remote
 	CacheTo                 *Remote
+
+	// Registry says how to reach the registries of images.
+	Registry registry.Options
 
 	// Boot describes the VM of a RUN step, but for its directory, drives and
 	// network. It is called only when a step has to run.
@@ -96,7 +100,10 @@ func Plan(ctx context.Context, opts Options) (*Build, error) {
 	}
 	b := &Build{opts: opts, secrets: secrets, runner: vmRunner{opts}, trees: map[*state]files.Image{}}
 	var err error
-	b.plan, err = planFile(opts, func(name string, opts image.Options) (*image.Image, error) { return image.Open(ctx, name, opts) }, false)
+	b.plan, err = planFile(opts, func(name string, how image.Options) (*image.Image, error) {
+		how.Registry = opts.Registry
+		return image.Open(ctx, name, how)
+	}, false)
 	if err != nil {
 		return nil, err
 	}

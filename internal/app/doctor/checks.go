@@ -41,7 +41,8 @@ func checkAgent() Check {
 
 func checkKernel(ctx context.Context, dirs home.Dirs) Check {
 	if source := os.Getenv("SBX_KERNEL"); source != "" {
-		k, err := kernel.Load(ctx, source, dirs.Kernels(), nil)
+		settings, _ := config.Load(dirs) // a build reports a bad file
+		k, err := kernel.LoadVia(ctx, source, dirs.Kernels(), settings.Images(dirs, nil), nil)
 		if err != nil {
 			return needed("kernel", "", err)
 		}

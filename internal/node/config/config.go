@@ -68,7 +68,17 @@ func Load(dirs home.Dirs) (Config, error) {
 
 // Registry says how this host reaches stores.
 func (c Config) Registry(dirs home.Dirs, log *slog.Logger) registry.Options {
-	return registry.Options{LocalDir: dirs.Store(), Mirrors: c.Mirrors, Proxy: c.Proxy, Headers: c.Headers, Logf: logging.Logf(log)}
+	return registry.Options{
+		LocalDir: dirs.Store(), ManifestDir: filepath.Join(dirs.Cache, "manifests"),
+		Mirrors: c.Mirrors, Proxy: c.Proxy, Headers: c.Headers, Logf: logging.Logf(log),
+	}
+}
+
+// Images says how this host reaches the registries of container images. The
+// headers are for its own stores, and may hold a secret.
+func (c Config) Images(dirs home.Dirs, log *slog.Logger) registry.Options {
+	c.Headers = nil
+	return c.Registry(dirs, log)
 }
 
 func (c *Config) fields() yamlfile.Fields {

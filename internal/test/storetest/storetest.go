@@ -31,6 +31,8 @@ type Site struct {
 	URL  string
 	// Fake says that gofakes3 stands in for MinIO.
 	Fake bool
+	// NoSwap says that the S3 server has no conditional writes.
+	NoSwap bool
 }
 
 // NewSite starts the server for a kind of store.

@@ -13,6 +13,8 @@ import (
 
 // RegistryOptions adjust a registry. With none, it is open to all.
 type RegistryOptions struct {
+	// Version3 picks distribution 3, which deletes by tag, in place of 2.
+	Version3 bool
 	// Upstream is the URL of a registry of which this is a pull-through cache.
 	Upstream string
 	// NoDelete turns deletion off, as it is in a registry's default set-up.
@@ -47,7 +49,9 @@ func Registry(t testing.TB, options ...RegistryOptions) *RegistryServer {
 		opts = options[0]
 	}
 	binary, err := exec.LookPath("docker-registry")
-	if err != nil {
+	if opts.Version3 {
+		binary = soakTool(t, "registry")
+	} else if err != nil {
 		t.Skip("docker-registry is not installed: run scripts/install-tools")
 	}
 	dir, config := t.TempDir(), filepath.Join(t.TempDir(), "config.yml")

@@ -1,6 +1,7 @@
 package testserver
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -10,16 +11,18 @@ import (
 	"testing"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
+	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 	"github.com/johannesboyne/gofakes3"
 	"github.com/johannesboyne/gofakes3/backend/s3mem"
-	"github.com/minio/minio-go/v7/pkg/signer"
 )
 
 // What every S3Server has.
 const (
-	Bucket    = "templates"
-	AccessKey = "sbxkit-test"
-	SecretKey = "sbxkit-test-secret"
+	Bucket = "templates"
+	// Garage takes only keys of this form.
+	AccessKey = "GK000000000000000000000001"
+	SecretKey = "5ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e70001"
 )
 
 // S3Server is an S3 server that has one empty bucket.
@@ -68,6 +71,7 @@ func S3Env(url string) []string {
 		"AWS_ACCESS_KEY_ID=" + AccessKey, "AWS_SECRET_ACCESS_KEY=" + SecretKey, "AWS_SESSION_TOKEN=",
 		"AWS_EC2_METADATA_DISABLED=true", "AWS_PROFILE=", "AWS_WEB_IDENTITY_TOKEN_FILE=",
 		"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=", "AWS_CONTAINER_CREDENTIALS_FULL_URI=",
+		"AWS_DEFAULT_PROFILE=", "AWS_CA_BUNDLE=", "AWS_ENDPOINT_URL_STS=", "AWS_ENDPOINT_URL_SSO=", "AWS_ENDPOINT_URL_SSO_OIDC=",
 		"AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
 	}
 }
@@ -93,20 +97,34 @@ func (s *S3Server) MakeBucket(t testing.TB, name string) {
 	t.Helper()
 	status := http.StatusServiceUnavailable // until MinIO has loaded its users
 	for deadline := time.Now().Add(time.Minute); status == http.StatusServiceUnavailable && time.Now().Before(deadline); {
-		req, err := http.NewRequest(http.MethodPut, s.URL+"/"+name, nil)
-		if err != nil {
-			t.Fatal(err)
-		}
-		req.Header.Set("X-Amz-Content-Sha256", "UNSIGNED-PAYLOAD")
-		resp, err := http.DefaultClient.Do(signer.SignV4(*req, AccessKey, SecretKey, "", "us-east-1"))
-		if err != nil {
-			t.Fatal(err)
-		}
-		resp.Body.Close()
-		status = resp.StatusCode
+		status = S3Request(t, http.MethodPut, s.URL+"/"+name, "")
 		time.Sleep(10 * time.Millisecond)
 	}
 	if status != http.StatusOK {
 		t.Fatalf("making bucket %s: HTTP %d", name, status)
 	}
+}
+
+// S3Request makes one signed request, and returns the answer's status.
+func S3Request(t testing.TB, method, url, body string) int {
+	t.Helper()
+	req, err := http.NewRequest(method, url, strings.NewReader(body))
+	if err != nil {
+		t.Fatal(err)
+	}
+	req.Header.Set("X-Amz-Content-Sha256", fmt.Sprintf("%x", sha256.Sum256([]byte(body))))
+	signS3(req)
+	resp, err := http.DefaultClient.Do(req)
+	if err != nil {
+		t.Fatal(err)
+	}
+	resp.Body.Close()
+	return resp.StatusCode
+}
+
+// signS3 signs r with the keys that every S3Server takes.
+func signS3(r *http.Request) {
+	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
+	keys := aws.Credentials{AccessKeyID: AccessKey, SecretAccessKey: SecretKey}
+	_ = signer.SignHTTP(r.Context(), keys, r, r.Header.Get("X-Amz-Content-Sha256"), "s3", "us-east-1", time.Now()) // it only hashes
 }

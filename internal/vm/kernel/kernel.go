@@ -19,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 // A cache entry is a directory with these in it.
@@ -49,6 +50,8 @@ type loader struct {
 	dir     string
 	modules []string
 	log     *slog.Logger
+	// images says how to reach a registry.
+	images registry.Options
 }
 
 // Load returns the kernel in source, unpacking it into cacheDir the first
@@ -56,11 +59,20 @@ type loader struct {
 // that holds both, a .deb or an OCI image. An empty one stands for $SBX_KERNEL,
 // else for the distribution's package.
 func Load(ctx context.Context, source, cacheDir string, log *slog.Logger) (*Kernel, error) {
-	return LoadWith(ctx, cmp.Or(source, os.Getenv("SBX_KERNEL")), cacheDir, nil, log)
+	return LoadVia(ctx, source, cacheDir, registry.Options{}, log)
+}
+
+// LoadVia is Load with settings for reaching the registry of an image.
+func LoadVia(ctx context.Context, source, cacheDir string, images registry.Options, log *slog.Logger) (*Kernel, error) {
+	return load(ctx, cmp.Or(source, os.Getenv("SBX_KERNEL")), cacheDir, nil, images, log)
 }
 
 // LoadWith is Load with more modules than a guest needs. It ignores $SBX_KERNEL.
 func LoadWith(ctx context.Context, source, cacheDir string, extra []string, log *slog.Logger) (*Kernel, error) {
+	return load(ctx, source, cacheDir, extra, registry.Options{}, log)
+}
+
+func load(ctx context.Context, source, cacheDir string, extra []string, images registry.Options, log *slog.Logger) (*Kernel, error) {
 	dir, err := filepath.Abs(cacheDir)
 	if err != nil {
 		return nil, err
@@ -68,7 +80,7 @@ func LoadWith(ctx context.Context, source, cacheDir string, extra []string, log 
 	if log == nil {
 		log = logging.Discard
 	}
-	l := &loader{dir, slices.Concat(guestModules(), extra), log}
+	l := &loader{dir, slices.Concat(guestModules(), extra), log, images}
 	if source == "" {
 		return l.fromDistribution(ctx)
 	}

@@ -13,7 +13,7 @@ import (
 const linuxKitModules = "kernel.tar"
 
 func (l *loader) fromImage(ctx context.Context, name string) (*Kernel, error) {
-	img, err := image.Open(ctx, name, image.Options{})
+	img, err := image.Open(ctx, name, image.Options{Registry: l.images})
 	if err != nil {
 		return nil, err
 	}

@@ -66,11 +66,17 @@ type Sweepable interface {
 	DeleteLease(ctx context.Context, id string) error
 }
 
-// ManifestDeleter is a backend that collects its own blobs, once the manifests
-// that list them are gone.
-type ManifestDeleter interface {
-	// DeleteManifest also deletes every tag that names the manifest.
-	DeleteManifest(ctx context.Context, d digest.Digest) error
+// Swapper is a backend whose SetTag may be a true compare-and-swap.
+type Swapper interface {
+	SwapsAtomically() bool
+}
+
+// TagTable is a backend that keeps all its tags in one place, where to handle
+// one costs as much as to handle all.
+type TagTable interface {
+	// AllTags returns what each tag names.
+	AllTags(ctx context.Context) (map[string]digest.Digest, error)
+	DeleteTags(ctx context.Context, tags []string) error
 }
 
 // Blob is an entry in a listing. Ages are by the store's own clock.

@@ -34,6 +34,19 @@ func (s *Store) Tags(context.Context) ([]string, error) {
 	return tags, nil
 }
 
+// AllTags implements backend.TagTable.
+func (s *Store) AllTags(context.Context) (map[string]digest.Digest, error) {
+	listed, err := s.Listed()
+	tags := map[string]digest.Digest{}
+	for _, desc := range listed {
+		tags[tagOf(desc)] = desc.Digest
+	}
+	return tags, err
+}
+
+// SwapsAtomically implements backend.Swapper.
+func (s *Store) SwapsAtomically() bool { return true }
+
 // Listed returns every manifest in index.json. Other tools add some there
 // with no tag, or with a name that is not one.
 func (s *Store) Listed() ([]ocispec.Descriptor, error) {
@@ -59,9 +72,18 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 
 // DeleteTag implements backend.Backend.
 func (s *Store) DeleteTag(ctx context.Context, tag string) error {
+	return s.DeleteTags(ctx, []string{tag})
+}
+
+// DeleteTags implements backend.TagTable.
+func (s *Store) DeleteTags(ctx context.Context, tags []string) error {
+	doomed := map[string]bool{}
+	for _, tag := range tags {
+		doomed[tag] = true
+	}
 	return s.usingReserve(func() error {
 		return s.updateIndex(ctx, func(index *ocispec.Index) error {
-			index.Manifests = without(index, tag)
+			index.Manifests = slices.DeleteFunc(index.Manifests, func(desc ocispec.Descriptor) bool { return doomed[tagOf(desc)] })
 			return nil
 		})
 	})

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -19,23 +20,25 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 	"github.com/sbxkit/sbxkit/internal/base/version"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
 
 // Client makes requests. It follows no redirects.
 type Client struct {
-	transport http.RoundTripper
+	transport *http.Transport
+	proxy     string
 	headers   http.Header
 	stall     time.Duration
 }
 
-// transports has one for each proxy, so that stores share their connections.
+// transports has one for each proxy and set of CAs, so that stores share their connections.
 var transports sync.Map
 
 // New returns a client. With no proxy, it uses the environment's.
 func New(proxy string, headers map[string]string, stall time.Duration) (*Client, error) {
-	c := &Client{headers: http.Header{}, stall: stall}
+	c := &Client{proxy: proxy, headers: http.Header{}, stall: stall}
 	for name, value := range headers {
 		if !httpguts.ValidHeaderFieldName(name) || !httpguts.ValidHeaderFieldValue(value) {
 			return nil, fmt.Errorf("header %q has a character that HTTP does not allow", name)
@@ -47,9 +50,47 @@ func New(proxy string, headers map[string]string, stall time.Duration) (*Client,
 		return nil, err
 	}
 	shared, _ := transports.LoadOrStore(proxy, transport)
-	c.transport = shared.(http.RoundTripper)
+	c.transport = shared.(*http.Transport)
 	return c, nil
 }
+
+// Trusting returns a client that trusts the CAs in a PEM file as well as the
+// system's. With no file, it returns c.
+func (c *Client) Trusting(file string) (*Client, error) {
+	if file == "" {
+		return c, nil
+	}
+	bundle, err := textfile.Read(file)
+	if err != nil {
+		return nil, err
+	}
+	key := [2]string{c.proxy, string(bundle)}
+	shared, ok := transports.Load(key)
+	if !ok {
+		roots, err := x509.SystemCertPool()
+		if err != nil {
+			return nil, err
+		}
+		if !roots.AppendCertsFromPEM(bundle) {
+			return nil, fmt.Errorf("%s holds no certificate in PEM form", file)
+		}
+		transport := c.transport.Clone()
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
+		shared, _ = transports.LoadOrStore(key, transport)
+	}
+	trusting := *c
+	trusting.transport = shared.(*http.Transport)
+	return &trusting, nil
+}
+
+// Headers are the configured ones. The caller must not change them.
+func (c *Client) Headers() http.Header { return c.headers }
+
+// Proxy picks a request's proxy, for libraries that insist on their own transport.
+func (c *Client) Proxy() func(*http.Request) (*url.URL, error) { return c.transport.Proxy }
+
+// StallTimeout is how long a request may move no byte.
+func (c *Client) StallTimeout() time.Duration { return c.stall }
 
 func newTransport(proxy string) (*http.Transport, error) {
 	t := &http.Transport{
@@ -106,7 +147,7 @@ func (c *Client) Do(ctx context.Context, r *Request, authorize func(*http.Reques
 		authorize(req)
 		// These come after the signature: the proxy that they are for may remove them.
 		for name, values := range c.headers {
-			if req.Header.Get(name) == "" {
+			if _, set := req.Header[name]; !set { // to nil, if authorize withholds it
 				req.Header[name] = values
 			}
 		}
@@ -155,7 +196,7 @@ func (c *Client) RoundTrip(req *http.Request) (*http.Response, error) {
 // classify marks the faults of a network that may pass.
 func classify(err error) error {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fmt.Errorf("%w (to trust a private CA, set SSL_CERT_FILE)", err)
+		return fmt.Errorf("%w (to trust a private CA, set SSL_CERT_FILE, or for S3 AWS_CA_BUNDLE)", err)
 	}
 	if _, ok := errors.AsType[tls.RecordHeaderError](err); ok {
 		return fmt.Errorf("%w (if the server has no TLS, start its address with http://)", err)

@@ -38,7 +38,7 @@ func (e *StatusError) Error() string {
 	text := strings.TrimSpace(fmt.Sprintf("HTTP %d %s %s", e.Status, e.Code, e.Message))
 	// The server's words go to a terminal.
 	printable := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || !unicode.IsPrint(c) })
-	return fmt.Sprintf("%.300s", strings.Join(printable, " "))
+	return fmt.Sprintf("%.600s", strings.Join(printable, " "))
 }
 
 // Refusal returns the error for a response's status.
@@ -84,6 +84,9 @@ func Now(resp *http.Response) time.Time {
 	return time.Now()
 }
 
+// ErrGarbled means that an answer is not the listing that was asked for.
+var ErrGarbled = errors.New("the server's listing is garbled")
+
 // Decode reads a listing into v, and closes the response.
 func Decode(resp *http.Response, unmarshal func([]byte, any) error, v any) error {
 	defer resp.Body.Close()
@@ -92,7 +95,7 @@ func Decode(resp *http.Response, unmarshal func([]byte, any) error, v any) error
 		return err
 	}
 	if err := unmarshal(data, v); err != nil {
-		return backend.Temporary(fmt.Errorf("the server's listing is garbled: %s", err.Error()))
+		return backend.Temporary(fmt.Errorf("%w: %s", ErrGarbled, err.Error()))
 	}
 	return nil
 }

@@ -141,7 +141,9 @@ func (a *authorizer) explain(err error, token *transport.Token) error {
 		if status == http.StatusNotFound { // not to be taken for a missing template
 			return &httpx.StatusError{Status: status}
 		}
-		if err = httpx.Refusal(&http.Response{StatusCode: status}, "", ""); errors.Is(err, backend.ErrDenied) {
+		body, _ := json.Marshal(map[string]any{"errors": refusal.Errors}) // they came from JSON
+		code, message := reason(body)
+		if err = httpx.Refusal(&http.Response{StatusCode: status}, code, message); errors.Is(err, backend.ErrDenied) {
 			return fmt.Errorf("%w (%s)", err, a.adviceLocked())
 		}
 		return err

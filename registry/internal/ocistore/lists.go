@@ -8,6 +8,9 @@ import (
 	"path"
 	"strings"
 
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/httpx"
 )
@@ -41,6 +44,26 @@ func (s *Store) Siblings(ctx context.Context) ([]string, error) {
 		return nil
 	})
 	return names, err
+}
+
+// Referrers lists up to limit manifests that are attached to subject. The error
+// is ErrNotFound if the registry lacks the API.
+func (s *Store) Referrers(ctx context.Context, subject digest.Digest, limit int) ([]ocispec.Descriptor, error) {
+	var found []ocispec.Descriptor
+	errEnough := errors.New("enough")
+	err := eachPage(ctx, s, s.request(http.MethodGet, "referrers/"+string(subject)), func(page ocispec.Index) error {
+		if found = append(found, page.Manifests...); len(found) >= limit {
+			return errEnough
+		}
+		return nil
+	})
+	switch {
+	case errors.Is(err, errEnough):
+		return found[:limit], nil
+	case found == nil && (errors.Is(err, httpx.ErrGarbled) || httpx.Status(err) != 0 && !errors.Is(err, backend.ErrTemporary)):
+		return nil, backend.ErrNotFound
+	}
+	return found, err
 }
 
 // eachPage follows a listing from one Link to the next.

@@ -1,9 +1,8 @@
 package ocistore
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -21,39 +20,43 @@ const (
 		", application/vnd.docker.distribution.manifest.v2+json, application/vnd.docker.distribution.manifest.list.v2+json"
 )
 
-// ReadManifest implements backend.Backend.
+// ReadManifest implements backend.Backend. Docker Hub counts each GET of a
+// manifest and no HEAD, so a HEAD comes first where we may have the answer, and
+// for a writer, who mostly asks for what is not there yet.
 func (s *Store) ReadManifest(ctx context.Context, tagOrDigest string) (backend.Manifest, error) {
-	req := s.request(http.MethodGet, "manifests/"+tagOrDigest)
-	req.Header.Set("Accept", acceptManifests)
-	resp, err := s.do(ctx, req)
+	want, _ := backend.AsDigest(tagOrDigest)
+	if s.writing.Load() || s.known.worthAsking(tagOrDigest) {
+		resp, err := s.call(ctx, s.manifestRequest(http.MethodHead, tagOrDigest))
+		if errors.Is(err, backend.ErrNotFound) || errors.Is(err, backend.ErrTemporary) {
+			return backend.Manifest{}, err
+		}
+		if m, ok := s.known.get(cmp.Or(want, statedDigest(&resp))); ok && err == nil {
+			return m, nil
+		}
+	}
+	resp, err := s.do(ctx, s.manifestRequest(http.MethodGet, tagOrDigest))
 	if err != nil {
 		return backend.Manifest{}, err
 	}
 	defer resp.Body.Close()
-	want, _ := backend.AsDigest(tagOrDigest)
-	if stated := digest.Digest(resp.Header.Get("Docker-Content-Digest")); want == "" && backend.CheckDigest(stated) == nil {
-		want = stated
+	m, err := backend.ReadManifest(resp.Body, cmp.Or(want, statedDigest(resp)))
+	if err == nil {
+		s.Remember(tagOrDigest, m)
 	}
-	return backend.ReadManifest(resp.Body, want)
+	return m, err
 }
 
-// Referrers returns an index of what is attached to subject, or ErrNotFound if
-// nothing is or the registry lacks the API.
-func (s *Store) Referrers(ctx context.Context, subject digest.Digest) (backend.Manifest, error) {
-	resp, err := s.do(ctx, s.request(http.MethodGet, "referrers/"+string(subject)))
-	if err != nil {
-		if httpx.Status(err) != 0 && !errors.Is(err, backend.ErrTemporary) {
-			err = backend.ErrNotFound
-		}
-		return backend.Manifest{}, err
+func (s *Store) manifestRequest(method, tagOrDigest string) *httpx.Request {
+	req := s.request(method, "manifests/"+tagOrDigest)
+	req.Header.Set("Accept", acceptManifests)
+	return req
+}
+
+func statedDigest(resp *http.Response) digest.Digest {
+	if d := digest.Digest(resp.Header.Get("Docker-Content-Digest")); backend.CheckDigest(d) == nil {
+		return d
 	}
-	defer resp.Body.Close()
-	m, err := backend.ReadManifest(resp.Body, "")
-	var index ocispec.Index
-	if errors.Is(err, backend.ErrTemporary) || err == nil && json.Unmarshal(m.Data, &index) == nil && len(index.Manifests) > 0 {
-		return m, err
-	}
-	return backend.Manifest{}, backend.ErrNotFound
+	return ""
 }
 
 // PutManifest implements backend.Backend.
@@ -63,6 +66,7 @@ func (s *Store) PutManifest(ctx context.Context, m backend.Manifest) error {
 
 func (s *Store) put(ctx context.Context, tagOrDigest string, m backend.Manifest) error {
 	s.WillWrite()
+	s.Remember(tagOrDigest, m)
 	req := s.request(http.MethodPut, "manifests/"+tagOrDigest)
 	req.SetBytes(m.Data)
 	req.Header.Set("Content-Type", m.MediaType)
@@ -84,55 +88,15 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 	return s.put(ctx, tag, m)
 }
 
-// DeleteTag implements backend.Backend. Older registries delete only by digest,
-// which takes every tag of the manifest along. There the tag first moves to a
-// twin, which is the same template under a digest of its own.
-func (s *Store) DeleteTag(ctx context.Context, tag string) error {
-	err := s.delete(ctx, tag)
-	if status := httpx.Status(err); status != http.StatusBadRequest && status != http.StatusMethodNotAllowed {
-		return err
-	}
-	m, err := s.ReadManifest(ctx, tag)
-	if errors.Is(err, backend.ErrNotFound) {
-		return nil
-	}
-	if err != nil {
-		return backend.Rereadable(err)
-	}
-	twin, err := twinOf(m)
-	if err != nil {
-		return err
-	}
-	// The first round, by digest, proves that we may delete before the tag is touched.
-	for _, under := range []string{string(twin.Digest), tag} {
-		if err := s.put(ctx, under, twin); err != nil {
-			return err
-		}
-		if err := s.DeleteManifest(ctx, twin.Digest); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+// DeleteTag implements backend.Backend. Older registries refuse it.
+func (s *Store) DeleteTag(ctx context.Context, tag string) error { return s.delete(ctx, tag) }
 
-func twinOf(m backend.Manifest) (backend.Manifest, error) {
-	var fields map[string]json.RawMessage
-	if err := json.Unmarshal(m.Data, &fields); err != nil || fields == nil {
-		return m, errors.New("the tag names no manifest that we can read")
-	}
-	fields["annotations"] = json.RawMessage(`{"io.sbxkit.deleting":"` + rand.Text() + `"}`)
-	data, err := json.Marshal(fields)
-	if err != nil {
-		return m, err
-	}
-	return backend.NewManifest(data)
-}
-
-// DeleteManifest implements backend.ManifestDeleter.
+// DeleteManifest succeeds if the manifest does not exist. Some registries delete
+// its tags too, and others refuse while it has any.
 func (s *Store) DeleteManifest(ctx context.Context, d digest.Digest) error {
 	err := s.delete(ctx, string(d))
 	if httpx.Status(err) == http.StatusMethodNotAllowed {
-		return fmt.Errorf("%w: this registry does not allow deletion: turn that on, or use its own retention rules", backend.ErrDenied)
+		return fmt.Errorf("%w: this registry does not allow deletion (%w)", backend.ErrDenied, err)
 	}
 	return err
 }

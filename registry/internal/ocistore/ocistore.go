@@ -4,6 +4,7 @@
 package ocistore
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,8 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
 
@@ -30,12 +33,13 @@ type Store struct {
 	auth   *authorizer
 	// locations has the URL that a blob's reads were last redirected to.
 	locations sync.Map
+	known     memory
+	writing   atomic.Bool
+	// skew is how far the registry's clock is ahead of ours.
+	skew atomic.Int64
 }
 
-var (
-	_ backend.Backend         = (*Store)(nil)
-	_ backend.ManifestDeleter = (*Store)(nil)
-)
+var _ backend.Backend = (*Store)(nil)
 
 // New returns the repository repo at host. On loopback, or with plain, it does
 // without TLS.
@@ -58,7 +62,13 @@ func New(client *httpx.Client, host, repo string, plain bool) (*Store, error) {
 
 // WillWrite asks for the right to push from the first request on. To a token
 // that may only pull, some registries deny that a new repository is empty.
-func (s *Store) WillWrite() { s.auth.need(scope(s.repo, "pull,push")) }
+func (s *Store) WillWrite() {
+	s.writing.Store(true)
+	s.auth.need(scope(s.repo, "pull,push"))
+}
+
+// Now is the time by the registry's clock, to a second, once it has answered a request.
+func (s *Store) Now() time.Time { return time.Now().Add(time.Duration(s.skew.Load())) }
 
 func (s *Store) request(method, path string) *httpx.Request {
 	u := s.base
@@ -120,6 +130,9 @@ func (s *Store) send(ctx context.Context, req *httpx.Request) (*http.Response, e
 				r.Header.Set("Authorization", header)
 			}
 		})
+		if err == nil {
+			s.skew.Store(int64(time.Until(httpx.Now(resp))))
+		}
 		if err != nil || resp.StatusCode != http.StatusUnauthorized || sent == maxChallenges || !s.auth.challenged(resp, header) {
 			return resp, err
 		}
@@ -147,13 +160,7 @@ func (s *Store) checkTarget(u *url.URL) error {
 }
 
 func (s *Store) refusal(resp *http.Response) error {
-	var body struct {
-		Errors []struct{ Code, Message string }
-	}
-	var code, message string
-	if json.Unmarshal(httpx.Drain(resp), &body) == nil && len(body.Errors) > 0 {
-		code, message = body.Errors[0].Code, body.Errors[0].Message
-	}
+	code, message := reason(httpx.Drain(resp))
 	status := &httpx.StatusError{Status: resp.StatusCode, Code: code, Message: message}
 	err := httpx.Refusal(resp, code, message)
 	switch denied := errors.Is(err, backend.ErrDenied); {
@@ -168,4 +175,28 @@ func (s *Store) refusal(resp *http.Response) error {
 		return fmt.Errorf("%w (this registry may need the repository to be created first)", status)
 	}
 	return err
+}
+
+// reason reads an error's body. Some registries say what is wrong only in its detail.
+func reason(body []byte) (code, message string) {
+	var answer struct {
+		Errors []struct {
+			Code, Message string
+			Detail        any
+		}
+	}
+	if json.Unmarshal(body, &answer) != nil {
+		return "", ""
+	}
+	var reasons []string
+	for _, e := range answer.Errors {
+		text := e.Message
+		if detail, isText := e.Detail.(string); isText && detail != "" && detail != text {
+			text += ": " + detail
+		} else if detail, _ := json.Marshal(e.Detail); !isText && e.Detail != nil && len(detail) > len("{}") {
+			text += ": " + string(detail)
+		}
+		code, reasons = cmp.Or(code, e.Code), append(reasons, text)
+	}
+	return code, strings.Join(reasons, "; ")
 }

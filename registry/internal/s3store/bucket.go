@@ -6,16 +6,17 @@ import (
 	"encoding/xml"
 	"errors"
 	"fmt"
+	"maps"
+	"net"
 	"net/http"
 	"net/url"
-	"os"
 	"path"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/minio/minio-go/v7/pkg/s3utils"
-	"github.com/minio/minio-go/v7/pkg/signer"
+	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
+	"github.com/aws/smithy-go/encoding/httpbinding"
 
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/httpx"
@@ -32,26 +33,45 @@ type bucket struct {
 	client   *httpx.Client
 	name     string
 	endpoint url.URL // zero for AWS itself
-	// region is a guess until the server corrects it, which saves asking first.
-	region atomic.Pointer[string]
+	// inHost says that the bucket's name goes in the host's, not in the path.
+	inHost bool
 	keys   *keyring
+
+	// region is a guess until the server corrects it, which saves asking first.
+	region   atomic.Pointer[string]
+	checksum atomic.Int32
+	// leftMarker says that a deletion has only hidden its object.
+	leftMarker atomic.Bool
 }
 
 func newBucket(client *httpx.Client, endpoint, name string) (*bucket, error) {
-	profileRegion, profileEndpoint := profileSettings()
+	settings := readSettings()
+	client, err := client.Trusting(settings.caBundle)
+	if err != nil {
+		return nil, fmt.Errorf("AWS_CA_BUNDLE, or the profile's ca_bundle: %w", err)
+	}
 	b := &bucket{client: client, name: name, keys: &keyring{client: client}}
-	b.region.Store(new(cmp.Or(os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION"), profileRegion, "us-east-1")))
-	endpoint = cmp.Or(endpoint, os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL"), profileEndpoint)
-	if endpoint == "" {
-		return b, nil
+	b.region.Store(&settings.region)
+	if endpoint = cmp.Or(endpoint, settings.endpoint); endpoint != "" {
+		u, err := url.Parse(strings.TrimRight(strings.TrimSpace(endpoint), "/"))
+		if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+			return nil, fmt.Errorf("the S3 endpoint %q (AWS_ENDPOINT_URL) must be a URL such as https://HOST:PORT", endpoint)
+		}
+		b.endpoint = url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}
 	}
-	u, err := url.Parse(strings.TrimRight(strings.TrimSpace(endpoint), "/"))
-	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-		return nil, fmt.Errorf("the S3 endpoint %q (AWS_ENDPOINT_URL) must be a URL such as https://HOST:PORT", endpoint)
+	switch settings.addressingStyle {
+	case "auto": // AWS's certificate covers one label
+		b.inHost = b.isAWS() && !strings.ContainsAny(name, "._")
+	case "virtual":
+		b.inHost = net.ParseIP(b.endpoint.Hostname()) == nil
+	case "path":
+	default:
+		return nil, fmt.Errorf("addressing_style in AWS profile %s is %q: write virtual, path or auto", profileName(), settings.addressingStyle)
 	}
-	b.endpoint = url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}
 	return b, nil
 }
+
+func (b *bucket) isAWS() bool { return b.endpoint.Host == "" }
 
 // request is one for a key, whose URL depends on the region.
 type request struct {
@@ -67,32 +87,37 @@ func newRequest(method, key string) *request {
 }
 
 func (b *bucket) url(req *request, region string) *url.URL {
-	u, path := b.endpoint, "/"+b.name+"/"+req.key
-	if u.Host == "" {
+	u := b.endpoint
+	if b.isAWS() {
 		u = url.URL{Scheme: "https", Host: "s3." + region + ".amazonaws.com"}
 		if strings.HasPrefix(region, "cn-") {
 			u.Host += ".cn"
 		}
-		if !strings.ContainsAny(b.name, "._") { // the certificate covers one label
-			u.Host, path = b.name+"."+u.Host, "/"+req.key
-		}
 	}
-	u.Path += path
-	u.RawPath, u.RawQuery = s3utils.EncodePath(u.Path), s3utils.QueryEncode(req.query)
+	if b.inHost {
+		u.Host = b.name + "." + u.Host
+	} else {
+		u.Path += "/" + b.name
+	}
+	u.Path += "/" + req.key
+	u.RawPath, u.RawQuery = httpbinding.EscapePath(u.Path, false), strings.ReplaceAll(req.query.Encode(), "+", "%20")
 	return &u
 }
 
 // do returns a response that succeeded. It sends the request again at once when
-// the answer is to use another region, or there are newer credentials.
+// the answer is to use another region or checksum, or there are newer credentials.
 func (b *bucket) do(ctx context.Context, req *request) (*http.Response, error) {
-	for sent := 1; ; sent++ {
+	for corrections := 0; ; {
 		keys, err := b.keys.get(ctx)
 		if err != nil {
 			return nil, err
 		}
-		region := *b.region.Load()
+		region, checksum := *b.region.Load(), b.checksum.Load()
+		if err := addChecksum(req, checksum); err != nil {
+			return nil, err
+		}
 		req.URL = b.url(req, region)
-		resp, err := b.client.Do(ctx, req.Request, func(r *http.Request) { sign(r, keys, region) })
+		resp, err := b.client.Do(ctx, req.Request, func(r *http.Request) { b.sign(r, keys, region) })
 		if err != nil || httpx.Succeeded(resp) {
 			return resp, err
 		}
@@ -103,25 +128,44 @@ func (b *bucket) do(ctx context.Context, req *request) (*http.Response, error) {
 		}
 		denied := errors.Is(err, backend.ErrDenied)
 		switch {
-		case sent < 3 && wanted != "" && wanted != region:
+		case req.Body != nil && checksum < checksumMD5 && wantsOtherChecksum(err):
+			b.checksum.CompareAndSwap(checksum, checksum+1)
+			continue
+		case corrections < 2 && wanted != "" && wanted != region:
 			b.region.Store(&wanted)
-		case sent < 3 && denied && b.keys.renew(ctx, keys):
+		case corrections < 2 && denied && b.keys.renew(ctx, keys):
 		case denied:
-			return nil, fmt.Errorf("%w (%s)", err, keys.advice)
+			return nil, fmt.Errorf("%w (%s)", err, keys.advice())
 		default:
 			return nil, err
 		}
+		corrections++
 	}
 }
 
-// sign leaves the range out, since a caching proxy may widen or drop it.
-func sign(r *http.Request, keys *keys, region string) {
-	span := r.Header.Get("Range")
-	r.Header.Del("Range")
-	r.Header = signer.SignV4(*r, keys.AccessKeyID, keys.SecretAccessKey, keys.SessionToken, region).Header
-	if span != "" {
-		r.Header.Set("Range", span)
+// sign covers the configured headers that are S3's own, as it demands. It leaves
+// the range out, since a caching proxy may widen or drop it.
+func (b *bucket) sign(r *http.Request, keys *keys, region string) {
+	for name, values := range b.client.Headers() {
+		// S3 refuses any other request that says how to encrypt, unless the key is the customer's.
+		onlyForPut := strings.HasPrefix(name, "X-Amz-Server-Side-Encryption") && !strings.Contains(name, "-Customer-")
+		switch {
+		case onlyForPut && r.Method != http.MethodPut:
+			r.Header[name] = nil
+		case strings.HasPrefix(name, "X-Amz-") && r.Header.Get(name) == "":
+			r.Header[name] = values
+		}
 	}
+	if !keys.HasKeys() {
+		return
+	}
+	signed := r.Clone(r.Context())
+	maps.DeleteFunc(signed.Header, func(name string, values []string) bool { return name == "Range" || len(values) == 0 })
+	// A signer that is kept would go on with an old secret, if its key has the same id.
+	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
+	_ = signer.SignHTTP(r.Context(), keys.Credentials, signed, r.Header.Get(headerPayloadHash), "s3", region, time.Now()) // it only hashes
+	r.Host = signed.Host                                                                                                  // without a default port
+	maps.Copy(r.Header, signed.Header)
 }
 
 // call is do for a request whose answer holds nothing.
@@ -129,6 +173,9 @@ func (b *bucket) call(ctx context.Context, req *request) error {
 	resp, err := b.do(ctx, req) //nolint:bodyclose // Drain closes it
 	if err == nil {
 		httpx.Drain(resp)
+		if req.Method == http.MethodDelete && resp.Header.Get("X-Amz-Delete-Marker") == "true" {
+			b.leftMarker.Store(true)
+		}
 	}
 	return err
 }
@@ -146,6 +193,8 @@ func (b *bucket) refusal(resp *http.Response) (region string, err error) {
 	switch body.Code {
 	case "NoSuchBucket":
 		err = fmt.Errorf("bucket %s does not exist: create it, or check AWS_ENDPOINT_URL", b.name)
+	case "SecondLevelDomainForbidden", "PathStyleDomainForbidden", "VirtualHostDomainRequired":
+		err = fmt.Errorf("%w; to put the bucket in the host's name, run aws configure set s3.addressing_style virtual", err)
 	case "ExpiredToken", "InvalidToken", "TokenRefreshRequired":
 		if !errors.Is(err, backend.ErrDenied) {
 			err = fmt.Errorf("%w: %w", backend.ErrDenied, err)

@@ -4,7 +4,7 @@
 //	PREFIX/tags/TAG           a copy of the manifest, so that one read resolves it
 //	PREFIX/leases/ID          pushes and prunes at work
 //
-// It takes credentials and request signing from minio-go, and makes the few
+// It takes credentials and request signing from the AWS SDK, and makes the few
 // calls that it needs itself. Each object goes up in one plain PUT under its
 // known SHA-256: no parts, aws-chunked encoding or checksum trailers, on which
 // S3's imitators differ.
@@ -13,14 +13,16 @@ package s3store
 import (
 	"bytes"
 	"context"
+	"encoding/xml"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"path"
 	"strings"
 
-	"github.com/minio/minio-go/v7/pkg/s3utils"
+	"github.com/aws/smithy-go/encoding/httpbinding"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -41,8 +43,9 @@ const (
 
 // Store is a prefix in a bucket.
 type Store struct {
-	bucket *bucket
-	prefix string
+	bucket     *bucket
+	prefix     string
+	conditions conditions
 }
 
 var (
@@ -100,7 +103,7 @@ func (s *Store) LinkBlob(ctx context.Context, desc ocispec.Descriptor, from back
 		return false
 	}
 	req := newRequest(http.MethodPut, s.blobKey(desc.Digest))
-	req.Header.Set("X-Amz-Copy-Source", s3utils.EncodePath("/"+source.bucket.name+"/"+source.blobKey(desc.Digest)))
+	req.Header.Set("X-Amz-Copy-Source", httpbinding.EscapePath("/"+source.bucket.name+"/"+source.blobKey(desc.Digest), false))
 	if s.bucket.call(ctx, req) != nil {
 		return false
 	}
@@ -175,41 +178,6 @@ func (s *Store) Siblings(ctx context.Context) ([]string, error) {
 	return names, err
 }
 
-// SetTag is a true compare-and-swap, by a conditional write.
-func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expect backend.Expect) error {
-	req := newPut(s.prefix+tagsDir+tag, m.MediaType, m.Data)
-	req.Header.Set("Cache-Control", "no-cache")
-	if !expect.Checked {
-		return s.bucket.call(ctx, req)
-	}
-	etag, err := s.checkTag(ctx, tag, m, expect)
-	if err != nil {
-		return err
-	}
-	if etag == "" {
-		req.Header.Set("If-None-Match", "*")
-	} else {
-		req.Header.Set("If-Match", etag)
-	}
-	err = s.bucket.call(ctx, req)
-	if httpx.Status(err) == http.StatusPreconditionFailed || errors.Is(err, backend.ErrNotFound) {
-		if _, err := s.checkTag(ctx, tag, m, expect); err != nil {
-			return err
-		}
-		return backend.Temporary(errors.New("another writer came between"))
-	}
-	return err
-}
-
-// checkTag returns the ETag of a tag that meets expect.
-func (s *Store) checkTag(ctx context.Context, tag string, m backend.Manifest, expect backend.Expect) (string, error) {
-	current, etag, err := s.readTag(ctx, tag)
-	if err != nil && !errors.Is(err, backend.ErrNotFound) {
-		return "", backend.Rereadable(err)
-	}
-	return etag, expect.Check(tag, current.Digest, m.Digest)
-}
-
 // DeleteTag implements backend.Backend.
 func (s *Store) DeleteTag(ctx context.Context, tag string) error {
 	return s.delete(ctx, s.prefix+tagsDir+tag)
@@ -237,6 +205,18 @@ func (s *Store) Blobs(ctx context.Context) ([]backend.Blob, error) {
 // DeleteBlob implements backend.Sweepable.
 func (s *Store) DeleteBlob(ctx context.Context, d digest.Digest) error {
 	return s.delete(ctx, s.blobKey(d))
+}
+
+// KeepsVersions reports whether the bucket is known to keep what is deleted.
+func (s *Store) KeepsVersions(ctx context.Context) bool {
+	if s.bucket.leftMarker.Load() {
+		return true
+	}
+	req := newRequest(http.MethodGet, "")
+	req.query = url.Values{"versioning": {""}}
+	resp, err := s.bucket.do(ctx, req) //nolint:bodyclose // Decode closes it
+	var versioning struct{ Status string }
+	return err == nil && httpx.Decode(resp, xml.Unmarshal, &versioning) == nil && versioning.Status == "Enabled"
 }
 
 // PutLease implements backend.Sweepable.
