@@ -37,4 +37,7 @@ func TestABuildNamesAFullDisk(t *testing.T) {
 	if buildOnSmallDisk(t, 48, smallRecipe(t, image, "", nil)) {
 		t.Error("the guest's memory fitted")
 	}
+	if buildOnSmallDisk(t, 160, writeTree(t, map[string]string{"template.yaml": "from: " + image + "\nmemory: 192MiB\ndisk: 256MiB\ncheck: dd if=/dev/zero of=big bs=1M count=200 conv=fsync"})) {
+		t.Error("the rehearsal fitted")
+	}
 }

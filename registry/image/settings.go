@@ -16,7 +16,7 @@ func (img *Image) Settings() (dockerspec.DockerOCIImageConfig, error) {
 	}
 	if len(img.RawConfig) > 0 {
 		if err := json.Unmarshal(img.RawConfig, &stored); err != nil {
-			return dockerspec.DockerOCIImageConfig{}, fmt.Errorf("the image's configuration is %w: %v", ErrCorrupt, err)
+			return dockerspec.DockerOCIImageConfig{}, fmt.Errorf("the image's configuration is %w: %w", ErrCorrupt, err)
 		}
 	}
 	return dockerspec.DockerOCIImageConfig{ImageConfig: img.Config.Config, DockerOCIImageConfigExt: stored.Config}, nil

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
@@ -115,7 +116,11 @@ func (c *Client) failure() error {
 	} else if err != nil {
 		r.Reason = "its record cannot be read: " + err.Error()
 	}
-	return fmt.Errorf("sandbox %s %w: %s", c.id, sandbox.ErrStopped, r.Reason)
+	err = fmt.Errorf("sandbox %s %w: %s", c.id, sandbox.ErrStopped, r.Reason)
+	if r.Cause == sandbox.CauseDisk {
+		return errkind.Mark(err, unix.ENOSPC)
+	}
+	return err
 }
 
 // Explain turns the loss of a connection into the reason why the sandbox ended.
