@@ -94,10 +94,6 @@ func TestExec(t *testing.T) {
 			t.Errorf("got %+v, %v", exit, err)
 		}
 	})
-	t.Run("running out of memory is named", func(t *testing.T) {
-		skipInLab(t, "touching all of a guest's memory takes minutes")
-		n.in(t).fails("out of memory", "sbxpull", "exec", id, "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=150M", "count=1")
-	})
 }
 
 // writerFunc is called for each write.

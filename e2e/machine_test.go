@@ -91,6 +91,10 @@ func TestInitAndVolumes(t *testing.T) {
 	n.ok("sbxpull", "kill", "-s", "KILL", other, "1")
 	assertEqual(t, "the init's status", n.try("sbxpull", "attach", other, "1").code, 137)
 	assertEqual(t, "after the init", n.sh(other, "pidof httpd || cat /proc/self/comm"), "cat")
+
+	n.ok("sbxpull", "stop", id)
+	id = n.start("init", "--state", "v").ID
+	assertEqual(t, "the stop signal", n.sh(id, "cat /state/stop"), "asked")
 }
 
 func TestABuildSaysWhatItsGuestLacks(t *testing.T) {

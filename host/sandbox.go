@@ -24,7 +24,7 @@ func (s *Sandbox) Config(ctx context.Context) (*snapshotfmt.Config, error) {
 	return s.inner.Config(ctx)
 }
 
-// Dial connects to a TCP port on the guest's loopback. It opens nothing on the host.
+// Dial connects to a TCP port in the guest. It opens nothing on the host.
 func (s *Sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
 	conn, err := s.inner.Guest().Dial(ctx, port)
 	return conn, s.inner.Explain(err)

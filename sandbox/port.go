@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// Port is a TCP listener on the host that leads to the guest's loopback.
+// Port is a TCP listener on the host that leads to a port in the guest.
 type Port struct {
 	// Address is HOST:PORT on the host. The default host is 127.0.0.1; with port
 	// 0, or no Address, any free port is taken.

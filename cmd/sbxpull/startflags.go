@@ -52,7 +52,7 @@ func (s *startFlags) add(cmd *cobra.Command) {
 	f := cmd.Flags()
 	f.BoolVar(&s.opts.Lazy, "lazy", false, "start before the template is whole, and fetch pages as they are read")
 	f.BoolVar(&s.opts.NoFill, "no-fill", false, "with --lazy, download only what is read")
-	f.StringArrayVarP(&s.ports, "publish", "p", nil, "forward `[HOST:]PORT:PORT` to the guest's loopback; port 0 takes a free one (repeatable)")
+	f.StringArrayVarP(&s.ports, "publish", "p", nil, "forward `[HOST:]PORT:PORT` to the guest; port 0 takes a free one (repeatable)")
 	f.StringArrayVar(&s.opts.Allow, "allow", nil, "let the guest reach `HOST[:PORT]`, *.SUFFIX[:PORT] or a CIDR (repeatable)")
 	f.StringVar(&s.opts.AuditLog, "audit-log", "", "write network decisions to `FILE`, not to the host's log")
 	f.StringArrayVar(&s.secrets, "secret", nil, "put `id=ID,src=FILE`|env=NAME|cmd=PROGRAM[,ttl=D] at /run/secrets/ID (repeatable)")

@@ -112,7 +112,7 @@ func (s *Sandbox) ExportChanges(ctx context.Context, tar io.Writer) error {
 	return s.client.transfer(ctx, http.MethodGet, s.at("/changes/archive"), nil, tar)
 }
 
-// Dial connects to a TCP port on the guest's loopback, and opens nothing on the
+// Dial connects to a TCP port in the guest, and opens nothing on the
 // host. ctx bounds only the connecting.
 func (s *Sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
 	conn, err := unixsock.Dial(s.client.socket)

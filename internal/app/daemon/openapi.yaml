@@ -382,7 +382,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/ID"}]
     post:
       operationId: forward
-      summary: Open a TCP port on the host that leads to the guest's loopback
+      summary: Open a TCP port on the host that leads to the guest
       requestBody:
         required: true
         content:
@@ -401,7 +401,7 @@ paths:
       - {name: port, in: path, required: true, schema: {type: integer, minimum: 1, maximum: 65535}}
     get:
       operationId: dial
-      summary: Turn this connection into one to a port on the guest's loopback
+      summary: Turn this connection into one to a port in the guest
       parameters:
         - {name: Upgrade, in: header, required: true, schema: {const: tcp}}
       responses:

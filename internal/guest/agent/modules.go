@@ -57,7 +57,7 @@ func offerModules() error {
 	var system unix.Utsname
 	err = errors.Join(err, unix.Uname(&system), os.WriteFile("/proc/sys/kernel/modprobe", []byte(proc.AgentPath), 0))
 	dir := "/lib/modules/" + unix.ByteSliceToString(system.Release[:])
-	if _, missing := os.Stat(dir); missing != nil {
+	if own, _ := os.ReadDir(dir); len(own) == 0 {
 		_ = mountAt(library, dir, "", unix.MS_BIND, "") // an image may have a file called /lib
 	}
 	return err

@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"debug/elf"
 	"fmt"
@@ -28,10 +29,10 @@ func (k *Kernel) WriteInitramfs(file, initBinary string) error {
 	archive := cpio{w: bufio.NewWriter(f)}
 	archive.add("dev", unix.S_IFDIR|0o755, 0, nil)
 	archive.add("dev/console", unix.S_IFCHR|0o600, unix.Mkdev(5, 1), nil)
-	archive.addFile("init", 0o755, initBinary)
+	archive.addProgram("init", initBinary)
 	archive.add(modulesDir, unix.S_IFDIR|0o755, 0, nil)
 	for _, name := range k.Modules {
-		archive.addFile(path.Join(modulesDir, name), 0o644, filepath.Join(filepath.Dir(k.Path), modulesDir, name))
+		archive.addFile(path.Join(modulesDir, name), filepath.Join(filepath.Dir(k.Path), modulesDir, name))
 	}
 	archive.add("TRAILER!!!", 0, 0, nil)
 	if err := cmp.Or(archive.err, archive.w.Flush(), f.Close()); err != nil {
@@ -64,10 +65,28 @@ type cpio struct {
 	err   error
 }
 
-func (c *cpio) addFile(name string, permissions uint32, source string) {
+func (c *cpio) addFile(name, source string) {
 	data, err := os.ReadFile(source)
 	c.err = cmp.Or(c.err, err)
-	c.add(name, unix.S_IFREG|permissions, 0, data)
+	c.add(name, unix.S_IFREG|0o644, 0, data)
+}
+
+// addProgram leaves out symbols and debugging information, which follow the
+// segments and would stay in the memory of every template.
+func (c *cpio) addProgram(name, source string) {
+	data, readErr := os.ReadFile(source)
+	program, err := elf.NewFile(bytes.NewReader(data))
+	if c.err = cmp.Or(c.err, readErr, err); c.err != nil {
+		return
+	}
+	if program.Section(".symtab") != nil {
+		var end uint64
+		for _, segment := range program.Progs {
+			end = max(end, segment.Off+segment.Filesz)
+		}
+		data = data[:min(end, uint64(len(data)))]
+	}
+	c.add(name, unix.S_IFREG|0o755, 0, data)
 }
 
 func (c *cpio) add(name string, mode uint32, device uint64, data []byte) {
