@@ -157,6 +157,8 @@ func packagesOf(inventory *snapshotfmt.Inventory) map[string]string {
 func settingsOf(c *snapshotfmt.Config) map[string]string {
 	settings := map[string]string{
 		"image":       c.Provenance.SourceDigest,
+		"base":        c.Provenance.Base,
+		"project":     string(c.Files[snapshotfmt.FileProject].Digest),
 		"kernel":      c.Provenance.Kernel,
 		"sbxkit":      c.Provenance.Tool,
 		"vmm":         c.Platform.VMM + " " + c.Platform.VMMVersion,

@@ -47,6 +47,9 @@ on_restore: hostname > /tmp/restored
 	}
 	assertEqual(t, "in a clone", other.sh(other.start(ref).ID, `wget -qO- 127.0.0.1:8080 127.0.0.1:9090; hostname | cmp - /tmp/restored && id -un`),
 		"served\nserved "+motto+" app\nuser")
+	n.ok("sbxbuild", "copy", busybox.ref(t), ref) // a rollback, to what that host has
+	assertContains(t, other.ok("sbxpull", "pull", ref).stdout, "the tag moved from "+string(built.Digest[:19]))
+	assertContains(t, other.ok("sbxpull", "pull", ref).stdout, "up to date")
 	n.fails("reading the base", "sbxbuild", buildArgs(recipe)...)
 	n.assertNoBuilds()
 }

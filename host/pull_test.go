@@ -16,6 +16,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
@@ -77,6 +78,26 @@ func TestIncompatibleTemplateIsRefusedButExports(t *testing.T) {
 		_, err := f.Export(t.Context(), ref, dir, host.ExportOptions{})
 		f.check(err)
 		snapshottest.RequireSameFiles(t, snapshotfmt.BundleIn(dir, nil), tpl.Bundle)
+	}
+}
+
+func TestExportOfASnapshotWithAProject(t *testing.T) {
+	f, store, dir := newPullFixture(t), "file://"+t.TempDir(), t.TempDir()
+	plain, bundle := f.publish(store+"/test:plain", 0), snapshottest.NewBundle(t, snapshottest.Options{Pages: 32, Platform: f.platform})
+	bundle.Project = plain.Bundle.Memory
+	dst := storetest.Open(t, store+"/test", registry.Options{})
+	packed, err := snapshotfmt.Pack(t.Context(), bundle, dst, snapshotfmt.PackOptions{})
+	f.check(err)
+	_, err = registry.Publish(t.Context(), dst, "project", packed.Manifest, registry.PublishOptions{})
+	f.check(err)
+	for _, tag := range []string{"project", "plain"} {
+		exported, err := f.Export(t.Context(), store+"/test:"+tag, dir, host.ExportOptions{})
+		f.check(err)
+		snapshottest.RequireSameFiles(t, snapshotfmt.BundleIn(dir, exported.Config), bundle)
+		bundle = plain.Bundle
+	}
+	if _, err := os.Stat(filepath.Join(dir, snapshotfmt.FileProject)); err == nil {
+		t.Error("the first export's project is still there")
 	}
 }
 

@@ -100,6 +100,10 @@ func (v inspected) print(w io.Writer) {
 	row("VMM", "%s %s", c.Platform.VMM, c.Platform.VMMVersion)
 	row("Machine", "%d vCPU, %s of memory, %s of writable disk", c.Machine.CPUs, size(c.Machine.Memory), size(c.Machine.Disk))
 	row("Image", "%s %s", c.Provenance.Source, c.Provenance.SourceDigest)
+	row("Restored from", "%s", c.Provenance.Base)
+	if c.Sandbox != nil {
+		row("Sandbox", "%s %s", c.Sandbox.ID, c.Sandbox.Name)
+	}
 	row("Kernel", "%s", c.Provenance.Kernel)
 	row("Built by", "%s", c.Provenance.Tool)
 	row("User", "%s", c.Process.User)
@@ -121,9 +125,11 @@ func (v inspected) print(w io.Writer) {
 		stored int64
 	}{
 		{snapshotfmt.FileRootfs, s.Rootfs}, {snapshotfmt.FileMemory, s.Memory},
-		{snapshotfmt.FileScratch, s.Scratch}, {snapshotfmt.FileVMState, s.VMState},
+		{snapshotfmt.FileScratch, s.Scratch}, {snapshotfmt.FileVMState, s.VMState}, {snapshotfmt.FileProject, s.Project},
 	} {
-		row("  "+f.name, "%s, for %s of data", size(f.stored), size(c.Files[f.name].Data))
+		if file, has := c.Files[f.name]; has {
+			row("  "+f.name, "%s, for %s of data", size(f.stored), size(file.Data))
+		}
 	}
 	row("  unused", "%s", size(s.Unused))
 	row("  index", "%s", size(s.Index))

@@ -135,6 +135,7 @@ func sizes(r *builder.Result) (bars []bar) {
 	add("root filesystem", s.Rootfs, "the image")
 	add("memory", s.Memory, "pages that are not also on disk")
 	add("scratch disk", s.Scratch, "what the guest wrote")
+	add("project", s.Project, "")
 	add("device state", s.VMState, "")
 	add("unused", s.Unused, "left over in inherited packs")
 	add("index", s.Index, "with the config")

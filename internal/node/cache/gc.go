@@ -56,7 +56,7 @@ func (c *Cache) GC(opts GCOptions) (GCResult, error) {
 	diskFull := err == nil && free < headroom
 	garbage := func(info Info) bool {
 		useless := len(info.Refs) == 0
-		if !info.Whole {
+		if !info.Whole && !info.captured {
 			useless = diskFull || time.Since(info.LastUsed) > abandonedAfter
 		}
 		return opts.All || useless && !opts.onlySize

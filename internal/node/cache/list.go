@@ -31,6 +31,8 @@ type Info struct {
 	Wanted bool `json:"wanted"`
 
 	files map[uint64]int64 // sizes, by inode
+	// captured is for a snapshot that was taken here, and is as good as whole.
+	captured bool
 }
 
 // List describes the cache's templates, least recently used first.
@@ -78,6 +80,8 @@ func (info *Info) read(dir string) bool {
 			info.LastUsed = file.ModTime()
 		case filepath.Join(dir, wholeFile):
 			info.Whole = true
+		case filepath.Join(dir, captureFile):
+			info.captured = true
 		}
 		return nil
 	})

@@ -9,11 +9,14 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
@@ -100,7 +103,7 @@ func New(dirs home.Dirs, config config.Config, log *slog.Logger) *Publisher {
 func (p *Publisher) Publish(ctx context.Context, c *Capture, opts Options) (*Result, error) {
 	result, err := p.publish(ctx, c, &opts)
 	if err != nil {
-		return nil, fmt.Errorf("storing the snapshot as %s: %w", opts.Ref, err)
+		return nil, fmt.Errorf("storing the snapshot as %s: %w", opts.Ref, diskspace.Explain(err))
 	}
 	return result, nil
 }
@@ -123,7 +126,13 @@ func (p *Publisher) publish(ctx context.Context, c *Capture, opts *Options) (*Re
 	if j.dst, err = registry.Open(ctx, opts.Ref, p.config.Registry(p.dirs, p.log)); err != nil {
 		return nil, err
 	}
-	j.dst = j.dst.Origin()
+	if j.dst = j.dst.Origin(); opts.Ref.IsLocal() {
+		// Unlike a build, it holds whatever its user did.
+		dir := filepath.Join(p.dirs.Store(), opts.Ref.Name())
+		if err := cmp.Or(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o700)); err != nil {
+			return nil, err
+		}
+	}
 	j.origin = p.openOrigin(ctx, c.Template)
 	defer j.origin.close()
 	j.capture.Template = j.origin.files

@@ -327,6 +327,21 @@ func TestTagThatWasJustMovedIsNotStaleOnThisHost(t *testing.T) {
 	}
 }
 
+func TestSnapshotThatWasReplacedUnusedLeavesTheCache(t *testing.T) {
+	s := started(t, dirRef(t, "base:1"))
+	for range 3 {
+		s.Memory[0]++
+		s.snapshot(publish.Options{Ref: parse("work:1")})
+	}
+	must(s.GC(cache.GCOptions{}))
+	if infos := must(s.List()); len(infos) != 2 {
+		t.Errorf("the cache has %+v", infos)
+	}
+	if mode := must(os.Stat(filepath.Join(s.dirs.Store(), "work"))).Mode(); mode.Perm() != 0o700 {
+		t.Errorf("its store has mode %v", mode)
+	}
+}
+
 func TestLazyTemplateIsNeverReadWithItsStoreDown(t *testing.T) {
 	if err := lazyfs.Available(); err != nil {
 		t.Skip(err)

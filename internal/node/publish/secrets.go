@@ -20,7 +20,7 @@ var ErrSecret = errors.New("the sandbox holds a secret")
 func Search(secrets *redact.Set, b *snapshotfmt.Bundle, memory []sparse.Range) (where string, err error) {
 	// Not as JSON, which would escape some of a secret's characters.
 	c := b.Config
-	if err := secrets.Scan(strings.NewReader(fmt.Sprint(*c, c.OnRestore, c.Check, c.Sandbox, c.Process.HealthCheck))); err != nil {
+	if err := secrets.Scan(strings.NewReader(fmt.Sprint(*c, c.Start, c.OnRestore, c.Check, c.Sandbox, c.Process.HealthCheck))); err != nil {
 		return "the recipe or the image's settings", err
 	}
 	search := secrets.Pages()
