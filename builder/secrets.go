@@ -7,7 +7,6 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/node/publish"
-	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // searchSnapshot refuses a template that holds a build secret. The root
@@ -22,10 +21,6 @@ func (b *build) searchSnapshot(ctx context.Context) error {
 		}
 		return b.gate("secrets", true, "no build secret is in the template")
 	})
-}
-
-func (b *build) searchConfig(config *snapshotfmt.Config) error {
-	return b.leak(publish.Search(b.secrets, &snapshotfmt.Bundle{Config: config}, nil))
 }
 
 func (b *build) searchFile(what, path string) error {
