@@ -53,6 +53,13 @@ func TestAnOrdinaryUserConvertsAndStartsLazily(t *testing.T) {
 	if strings.Contains(r.stderr, "needs FUSE") && inLab { // other machines may keep it from users
 		t.Error(r.stderr)
 	}
+	id := strings.TrimSpace(asNobody("sbxpull", "start", ref).stdout)
+	asNobody("sbxpull", "exec", id, "--", "/bin/sh", "-c", "echo kept >/dev/shm/file")
+	fork := strings.TrimSpace(asNobody("sbxpull", "fork", id).stdout)
+	asNobody("sbxpull", "pause", fork, "-t", "paused:1")
+	asNobody("sbxpull", "resume", fork)
+	assertEqual(t, "a fork that was paused", asNobody("sbxpull", "exec", fork, "--", "cat", "/dev/shm/file").stdout, "kept\n")
+	asNobody("sbxpull", "stop", id, fork)
 	eventually(t, "its processes have ended", func() bool { return len(processesIn(dir)) == 0 })
 }
 

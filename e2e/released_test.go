@@ -40,8 +40,11 @@ func TestTheLastReleasesTemplatesAndSandboxes(t *testing.T) {
 		assertEqual(t, "its secret", n.sh(id, "echo x >>/state/file; cat /run/secrets/key"), "opensesame")
 		n.ok("sbxpull", "cp", id+":/tmp/warmed", t.TempDir())
 		n.fails(c.refusal, "sbxpull", "exec", "-d", id, "--", "true")
+		n.fails(c.refusal, "sbxpull", "pause", id)
 		n.ok("sbxpull", "stop", id)
 	}
 	assertEqual(t, "the volume", old.ok("sbxpull", "run", "old:1", "--state", "v", "--", "cat", "/state/file").stdout, "x\nx\n")
-	assertEqual(t, "a new template on an old host", old.ok("sbxpull", "run", busybox.ref(t)).stdout, "hello\n")
+	id := n.start(busybox.ref(t)).ID
+	n.typeInto(id, "hello")
+	assertEqual(t, "a new snapshot on an old host", old.id("run", n.id("snapshot", id), "--", "sh", "-c", readTyped), "hello")
 }

@@ -4,36 +4,41 @@ import "github.com/sbxkit/sbxkit/sandbox"
 
 // Package sandbox defines and describes these types.
 type (
-	StartOptions = sandbox.StartOptions
-	Port         = sandbox.Port
-	Secret       = sandbox.Secret
-	SandboxInfo  = sandbox.Info
-	State        = sandbox.State
-	Phase        = sandbox.Phase
-	PoolStatus   = sandbox.PoolStatus
-	Command      = sandbox.Command
-	Terminal     = sandbox.Terminal
-	WindowSize   = sandbox.WindowSize
-	Exit         = sandbox.Exit
-	Change       = sandbox.Change
-	ChangeKind   = sandbox.ChangeKind
-	Process      = sandbox.Process
-	Attachment   = sandbox.Attachment
-	Control      = sandbox.Control
-	Usage        = sandbox.Usage
-	Access       = sandbox.Access
-	FileInfo     = sandbox.FileInfo
-	FileEvent    = sandbox.FileEvent
-	ReadOptions  = sandbox.ReadOptions
-	WriteOptions = sandbox.WriteOptions
-	WatchOptions = sandbox.WatchOptions
-	Watcher      = sandbox.Watcher
+	StartOptions    = sandbox.StartOptions
+	Port            = sandbox.Port
+	Secret          = sandbox.Secret
+	SandboxInfo     = sandbox.Info
+	State           = sandbox.State
+	Phase           = sandbox.Phase
+	PoolStatus      = sandbox.PoolStatus
+	Command         = sandbox.Command
+	Terminal        = sandbox.Terminal
+	WindowSize      = sandbox.WindowSize
+	Exit            = sandbox.Exit
+	Change          = sandbox.Change
+	Update          = sandbox.Update
+	Stats           = sandbox.Stats
+	SnapshotOptions = sandbox.SnapshotOptions
+	Snapshot        = sandbox.Snapshot
+	ChangeKind      = sandbox.ChangeKind
+	Process         = sandbox.Process
+	Attachment      = sandbox.Attachment
+	Control         = sandbox.Control
+	Usage           = sandbox.Usage
+	Access          = sandbox.Access
+	FileInfo        = sandbox.FileInfo
+	FileEvent       = sandbox.FileEvent
+	ReadOptions     = sandbox.ReadOptions
+	WriteOptions    = sandbox.WriteOptions
+	WatchOptions    = sandbox.WatchOptions
+	Watcher         = sandbox.Watcher
 )
 
 // The values of State and ChangeKind.
 const (
 	StateStarting, StateWarm  = sandbox.StateStarting, sandbox.StateWarm
 	StateRunning, StateFailed = sandbox.StateRunning, sandbox.StateFailed
+	StatePaused               = sandbox.StatePaused
 	Added, Modified, Deleted  = sandbox.Added, sandbox.Modified, sandbox.Deleted
 )
 
@@ -42,6 +47,7 @@ var (
 	ErrInvalidOption = sandbox.ErrInvalidOption
 	ErrNoSandbox     = sandbox.ErrNoSandbox
 	ErrStopped       = sandbox.ErrStopped
+	ErrPaused        = sandbox.ErrPaused
 	ErrNotWarm       = sandbox.ErrNotWarm
 	ErrVolumeInUse   = sandbox.ErrVolumeInUse
 	ErrConflict      = sandbox.ErrConflict

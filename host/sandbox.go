@@ -11,7 +11,10 @@ import (
 )
 
 // Sandbox is a restored clone of a template. It is safe for concurrent use.
-type Sandbox struct{ inner *control.Client }
+type Sandbox struct {
+	host  *Host
+	inner *control.Client
+}
 
 // ID names the sandbox on its host.
 func (s *Sandbox) ID() string { return s.inner.Info().ID }
@@ -48,6 +51,18 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 	return s.inner.SetTTL(ctx, ttl)
 }
 
+// Update changes the sandbox's time-to-live, allowlist and ports while it runs.
+func (s *Sandbox) Update(ctx context.Context, u Update) error {
+	u, err := u.Bind()
+	if err != nil {
+		return err
+	}
+	return s.inner.Update(ctx, u)
+}
+
+// Stats returns what the sandbox uses, as the host sees it.
+func (s *Sandbox) Stats(ctx context.Context) (Stats, error) { return s.inner.Stats(ctx) }
+
 // Console returns the last 64 KiB of the guest's console, with the supervisor's
 // own notices. The guest chooses these bytes: do not send them to a terminal raw.
 func (s *Sandbox) Console(ctx context.Context) ([]byte, error) { return s.inner.Console(ctx) }
@@ -56,10 +71,11 @@ func (s *Sandbox) Console(ctx context.Context) ([]byte, error) { return s.inner.
 // for one that this process starts.
 func (s *Sandbox) Tether(ctx context.Context) error { return s.inner.Tether(ctx) }
 
-// Wait returns when the sandbox has ended: nil after Stop, else why it failed.
+// Wait returns when the sandbox has ended: nil after Stop, ErrPaused after a
+// pause, else why it failed.
 func (s *Sandbox) Wait(ctx context.Context) error { return s.inner.Wait(ctx) }
 
-// Stop flushes the state volume, ends the sandbox and removes its files. Stopping
+// Stop flushes the state volume, ends the sandbox, running or paused, and removes its files. Stopping
 // one that has ended is no error, and removes it from the list. The sandbox is
 // told to stop even if ctx has ended; only nil means that it is gone already.
 func (s *Sandbox) Stop(ctx context.Context) error { return s.inner.Stop(ctx) }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
@@ -44,11 +45,12 @@ func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Drive
 	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
 	spec.Hold, spec.Watch, spec.Executable = lease.Hold, lease.Watch, h.supervisor
+	spec.Origin, spec.TemplateFiles, spec.Entry = capture.Template{Ref: lease.Ref, Config: lease.Bundle.Config}, lease.Bundle, lease.Dir
 	inner, err := launch.Start(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
-	return &Sandbox{inner}, nil
+	return &Sandbox{h, inner}, nil
 }
 
 func (s *Sandbox) release(ephemeral bool) error {
@@ -58,23 +60,28 @@ func (s *Sandbox) release(ephemeral bool) error {
 	return s.inner.Detach()
 }
 
-// Sandbox returns the sandbox whose id is, or alone begins with, id. Any process
-// of the same user may have started it.
+// Sandbox returns the sandbox that has this id or name, or whose id alone begins so.
+// Any process of the same user may have started it.
 func (h *Host) Sandbox(id string) (*Sandbox, error) {
 	inner, err := control.Open(h.dirs, id)
 	if err != nil {
 		return nil, err
 	}
-	return &Sandbox{inner}, nil
+	return &Sandbox{h, inner}, nil
 }
 
-// Sandboxes lists the host's sandboxes, oldest first, with the last hundred that
-// failed. It cleans up after any whose supervisor was killed.
+// Sandboxes lists the host's sandboxes, oldest first, with the paused ones and
+// the last hundred that failed. It cleans up after any whose supervisor was killed.
 func (h *Host) Sandboxes() ([]SandboxInfo, error) {
 	records, err := state.List(h.dirs)
 	all := make([]SandboxInfo, len(records))
 	for i, r := range records {
 		all[i] = r.Info
+		if r.State == StatePaused {
+			if _, _, err := h.readPaused(r); err != nil {
+				all[i].Reason = err.Error()
+			}
+		}
 	}
 	return all, err
 }

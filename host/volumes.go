@@ -1,9 +1,11 @@
 package host
 
 import (
+	"errors"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/node/volume"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 )
 
 // ErrNoVolume means that there is no state volume of that name.
@@ -24,9 +26,15 @@ func (h *Host) Volumes() ([]Volume, error) {
 	volumes := make([]Volume, len(found))
 	for i, info := range found {
 		volumes[i] = Volume(info)
+		volumes[i].InUse = info.InUse || errors.Is(state.CheckVolume(h.dirs, info.Name, ""), ErrVolumeInUse)
 	}
 	return volumes, err
 }
 
 // RemoveVolume deletes a state volume and all that it holds, unless it is in use.
-func (h *Host) RemoveVolume(name string) error { return volume.Remove(h.dirs.Volumes(), name) }
+func (h *Host) RemoveVolume(name string) error {
+	if err := state.CheckVolume(h.dirs, name, ""); err != nil {
+		return err
+	}
+	return volume.Remove(h.dirs.Volumes(), name)
+}

@@ -10,6 +10,7 @@ const (
 	StateStarting State = "starting"
 	StateWarm     State = "warm"
 	StateRunning  State = "running"
+	StatePaused   State = "paused"
 	StateFailed   State = "failed"
 )
 
@@ -30,13 +31,16 @@ const (
 // Info describes a sandbox.
 type Info struct {
 	// ID is also the guest's hostname.
-	ID       string `json:"id"`
-	Template string `json:"template"`
-	Digest   string `json:"digest"`
+	ID       string            `json:"id"`
+	Name     string            `json:"name,omitempty"`
+	Labels   map[string]string `json:"labels,omitempty"`
+	Template string            `json:"template"`
+	Digest   string            `json:"digest"`
 	// CachedTag says that the store was not asked what Template names now.
 	CachedTag bool  `json:"cachedTag,omitempty"`
 	State     State `json:"state"`
 	// Cause and Reason say why it failed, and Console is its console's last lines then.
+	// Of one that is paused, Reason says why this host could not resume it.
 	Cause   Cause  `json:"cause,omitempty"`
 	Reason  string `json:"reason,omitempty"`
 	Console string `json:"console,omitempty"`
@@ -46,7 +50,11 @@ type Info struct {
 	VMMPID  int       `json:"vmmPid"`
 	Started time.Time `json:"started"`
 	Expires time.Time `json:"expires,omitzero"`
-	Ports   []Port    `json:"ports,omitempty"`
+	OnTTL   OnTTL     `json:"onTTL,omitempty"`
+	// Paused is when it was paused, if it is.
+	Paused time.Time `json:"paused,omitzero"`
+	Ports  []Port    `json:"ports,omitempty"`
+	Allow  []string  `json:"allow,omitempty"`
 	// Phases are the parts of the way to ready, in order.
 	Phases []Phase `json:"phases,omitempty"`
 }

@@ -51,6 +51,12 @@ type StartOptions struct {
 
 	// TTL, if not zero, stops the sandbox that long after it is ready.
 	TTL time.Duration `json:"ttl,omitempty"`
+	// OnTTL says what happens then. The default is to stop.
+	OnTTL OnTTL `json:"onTTL,omitempty"`
+	// Name serves as an id. No two sandboxes of a host, running or paused, share one.
+	Name string `json:"name,omitempty"`
+	// Labels are for a Filter.
+	Labels map[string]string `json:"labels,omitempty"`
 	// Ephemeral stops the sandbox when this process ends, however it ends.
 	Ephemeral bool `json:"-"`
 }
@@ -111,7 +117,7 @@ func (o StartOptions) validate() error {
 		}
 		seen[s.ID] = true
 	}
-	return errors.Join(guest.CheckEnv(o.Env), policy.Policy{Allow: o.Allow}.Validate())
+	return errors.Join(o.OnTTL.check(), checkName(o.Name), checkLabels(o.Labels), guest.CheckEnv(o.Env), policy.Policy{Allow: o.Allow}.Validate())
 }
 
 // checkPaths finds early what would otherwise cost a restore, or a warm sandbox.
@@ -143,6 +149,22 @@ func (o StartOptions) checkSize() error {
 	if size > maxOptions {
 		return fmt.Errorf("the variables and secrets come to %s, over the limit of %s: copy large files in after the start",
 			units.FormatSize(int64(size)), units.FormatSize(maxOptions))
+	}
+	return nil
+}
+
+// OnTTL is what happens when a sandbox's time-to-live runs out.
+type OnTTL string
+
+// The choices.
+const (
+	OnTTLStop  OnTTL = "stop"
+	OnTTLPause OnTTL = "pause"
+)
+
+func (o OnTTL) check() error {
+	if o != "" && o != OnTTLStop && o != OnTTLPause {
+		return fmt.Errorf("a time-to-live cannot end in %.40q: write stop or pause", string(o))
 	}
 	return nil
 }

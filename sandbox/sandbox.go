@@ -12,6 +12,8 @@ var (
 	ErrNoSandbox = errkind.ErrNoSandbox
 	// ErrStopped means that the sandbox has ended. The message gives the reason.
 	ErrStopped = errkind.ErrStopped
+	// ErrPaused means that the sandbox must be resumed first.
+	ErrPaused = errkind.ErrPaused
 	// ErrNotWarm means that no sandbox of the digest waits in the pool.
 	ErrNotWarm = errkind.ErrNotWarm
 	// ErrVolumeInUse means that a sandbox has the state volume.

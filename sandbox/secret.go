@@ -21,6 +21,7 @@ type Secret struct {
 	// removed if that fails. Zero means for ever.
 	TTL time.Duration `json:"ttl,omitempty"`
 	// Dir and Environ are where Command runs. The default is as this process does.
+	// Where Bind reads a value, they keep its file or its variable's name, for a resume.
 	Dir     string   `json:"dir,omitempty"`
 	Environ []string `json:"environ,omitempty"`
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/app/doctor"
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -31,6 +32,7 @@ func newDoctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			report.Checks = append(report.Checks, checkPaused(cmd)...)
 			return cmp.Or(cli.Print(cmd, report, report.WriteText), report.Err())
 		},
 	}
@@ -44,4 +46,15 @@ func printProfile(cmd *cobra.Command, dirs home.Dirs) error {
 		return err
 	}
 	return cmp.Or(cmd.Flags().Set("json", "true"), cli.Print(cmd, profile, nil))
+}
+
+// checkPaused names the paused sandboxes that this host could no longer resume.
+func checkPaused(cmd *cobra.Command) (checks []doctor.Check) {
+	all, _ := listSandboxes(cmd) // other checks report a home that cannot be read
+	for _, info := range all {
+		if info.State == host.StatePaused && info.Reason != "" {
+			checks = append(checks, doctor.Check{Name: "paused", Status: doctor.Warning, Detail: info.ID + " cannot be resumed here: " + info.Reason})
+		}
+	}
+	return checks
 }

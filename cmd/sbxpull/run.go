@@ -32,6 +32,9 @@ func newRunCommand() *cobra.Command {
 				return sandboxFailure(err)
 			}
 			err = runIn(cmd, sandbox, &streams, args[1:])
+			if errors.Is(err, host.ErrPaused) { // whoever paused it wants it kept
+				return err
+			}
 			if stopErr := sandbox.Stop(context.WithoutCancel(cmd.Context())); stopErr != nil {
 				return sandboxFailure(stopErr)
 			}

@@ -25,7 +25,7 @@ func listSandboxes(cmd *cobra.Command) ([]host.SandboxInfo, error) {
 func completeSandboxes(cmd *cobra.Command, _ []string, _ string) (ids []string, _ cobra.ShellCompDirective) {
 	all, _ := listSandboxes(cmd) // a shell has nowhere to show an error
 	for _, info := range all {
-		if info.State == host.StateRunning {
+		if info.State == host.StateRunning || info.State == host.StatePaused {
 			ids = append(ids, cobra.CompletionWithDesc(info.ID, info.Template))
 		}
 	}

@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
+
+	"github.com/sbxkit/sbxkit/sandbox"
 
 	"github.com/spf13/cobra"
 
@@ -41,12 +44,18 @@ func (p *processFlags) environment() ([]string, error) {
 // startFlags are what run and start share.
 type startFlags struct {
 	processFlags
-	opts           host.StartOptions
-	ports, secrets []string
-	noDaemon       bool
+	opts                   host.StartOptions
+	ports, secrets, labels []string
+	noDaemon               bool
 }
 
 func (s *startFlags) add(cmd *cobra.Command) {
+	s.addGrants(cmd)
+	cmd.Flags().BoolVar(&s.noDaemon, "no-daemon", false, "restore directly, even if the node daemon is running")
+}
+
+// addGrants is for commands that never take a sandbox from a pool.
+func (s *startFlags) addGrants(cmd *cobra.Command) {
 	addHostFlags(cmd)
 	s.processFlags.add(cmd)
 	f := cmd.Flags()
@@ -62,7 +71,9 @@ func (s *startFlags) add(cmd *cobra.Command) {
 	f.StringVar(&s.opts.State, "state", "", "attach the lasting volume `NAME` at /state")
 	f.Var(cli.Size(&s.opts.StateSize), "state-size", "the size of a new state volume (default 16GiB, sparse)")
 	f.Var(cli.Duration(&s.opts.TTL), "ttl", "stop the sandbox after this long")
-	f.BoolVar(&s.noDaemon, "no-daemon", false, "restore directly, even if the node daemon is running")
+	f.StringVar((*string)(&s.opts.OnTTL), "on-ttl", "", "what to do then: `stop` or pause")
+	f.StringVar(&s.opts.Name, "name", "", "a `NAME` that serves as the id")
+	f.StringArrayVar(&s.labels, "label", nil, "label the sandbox `KEY=VALUE`, for ps --filter (repeatable)")
 }
 
 func (s *startFlags) options() (host.StartOptions, error) {
@@ -71,6 +82,11 @@ func (s *startFlags) options() (host.StartOptions, error) {
 	var err error
 	if opts.Env, err = s.environment(); err != nil {
 		return opts, err
+	}
+	opts.OnTTL, opts.Labels = sandbox.OnTTL(strings.ToLower(string(opts.OnTTL))), map[string]string{}
+	for _, text := range s.labels {
+		key, value, _ := strings.Cut(text, "=")
+		opts.Labels[key] = value
 	}
 	for _, text := range s.ports {
 		port, e := host.ParsePort(text)
@@ -116,8 +132,12 @@ func (s *startFlags) start(cmd *cobra.Command, ref string, ephemeral bool) (*hos
 	if err != nil {
 		return nil, err
 	}
-	for _, port := range sandbox.Info().Ports {
+	reportPorts(cmd, sandbox.Info().Ports)
+	return sandbox, nil
+}
+
+func reportPorts(cmd *cobra.Command, ports []host.Port) {
+	for _, port := range ports {
 		fmt.Fprintf(cmd.ErrOrStderr(), "%s leads to port %d\n", port.Address, port.Guest)
 	}
-	return sandbox, nil
 }

@@ -11,6 +11,8 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
+	"slices"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -78,19 +80,22 @@ func (c *Client) Claim(ctx context.Context, template string, opts sandbox.StartO
 // ClaimWarm takes a waiting sandbox of exactly this digest, or fails with
 // host.ErrNotWarm. With no digest it is Claim.
 func (c *Client) ClaimWarm(ctx context.Context, template, digest string, opts sandbox.StartOptions) (*Sandbox, error) {
-	if opts.Ephemeral {
-		return nil, fmt.Errorf("%w: the daemon cannot tie a sandbox to this process: set a TTL", sandbox.ErrInvalidOption)
-	}
-	opts, err := opts.Bind()
+	options, err := bind(opts)
 	if err != nil {
 		return nil, err
 	}
-	claim := httpapi.NewClaim(template, opts)
-	claim.WarmDigest = digest
-	return c.fetchSandbox(ctx, http.MethodPost, "/v1/sandboxes", claim)
+	return c.fetchSandbox(ctx, http.MethodPost, "/v1/sandboxes", httpapi.Claim{Template: template, WarmDigest: digest, Options: options})
 }
 
-// Sandbox returns the sandbox with this whole id, and its present Info.
+func bind(opts sandbox.StartOptions) (httpapi.Options, error) {
+	if opts.Ephemeral {
+		return httpapi.Options{}, fmt.Errorf("%w: the daemon cannot tie a sandbox to this process: set a TTL", sandbox.ErrInvalidOption)
+	}
+	opts, err := opts.Bind()
+	return httpapi.NewOptions(opts), err
+}
+
+// Sandbox returns the sandbox with this whole id or name, and its present Info.
 func (c *Client) Sandbox(ctx context.Context, id string) (*Sandbox, error) {
 	if id == "" {
 		return nil, fmt.Errorf("%w: the id is empty", sandbox.ErrNoSandbox)
@@ -98,10 +103,20 @@ func (c *Client) Sandbox(ctx context.Context, id string) (*Sandbox, error) {
 	return c.fetchSandbox(ctx, http.MethodGet, sandboxPath(id), nil)
 }
 
-// Sandboxes lists those that are running or failed lately, oldest first.
+// Sandboxes lists those that are running, paused or failed lately, oldest first.
 func (c *Client) Sandboxes(ctx context.Context) (all []sandbox.Info, err error) {
 	err = c.call(ctx, http.MethodGet, "/v1/sandboxes", nil, &all)
 	return all, err
+}
+
+// Find lists those that match the terms of a sandbox.Filter.
+func (c *Client) Find(ctx context.Context, terms ...string) (all []sandbox.Info, err error) {
+	filter, err := sandbox.ParseFilter(terms...)
+	if err == nil {
+		err = c.call(ctx, http.MethodGet, "/v1/sandboxes?"+url.Values{"filter": terms}.Encode(), nil, &all)
+	}
+	// An older daemon answers with them all.
+	return slices.DeleteFunc(all, func(info sandbox.Info) bool { return !filter.Match(info) }), err
 }
 
 func (c *Client) fetchSandbox(ctx context.Context, method, path string, request any) (*Sandbox, error) {

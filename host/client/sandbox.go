@@ -53,8 +53,24 @@ func (s *Sandbox) Stop(ctx context.Context) error {
 
 // SetTTL stops the sandbox after ttl from now, or with zero, never.
 func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
+	return s.change(ctx, http.MethodPut, "/ttl", httpapi.TTL{TTL: (*httpapi.Duration)(&ttl)})
+}
+
+// Update changes the sandbox's time-to-live, allowlist and ports while it runs.
+func (s *Sandbox) Update(ctx context.Context, u sandbox.Update) error {
+	return s.change(ctx, http.MethodPatch, "", httpapi.Update{Update: u, TTL: (*httpapi.Duration)(u.TTL)})
+}
+
+// Stats returns what the sandbox uses, as its host sees it.
+func (s *Sandbox) Stats(ctx context.Context) (stats sandbox.Stats, err error) {
+	err = s.client.call(ctx, http.MethodGet, s.at("/stats"), nil, &stats)
+	return stats, err
+}
+
+// change makes a request that is answered with the sandbox's Info.
+func (s *Sandbox) change(ctx context.Context, method, rest string, request any) error {
 	var info sandbox.Info
-	if err := s.client.call(ctx, http.MethodPut, s.at("/ttl"), httpapi.TTL{TTL: (*httpapi.Duration)(&ttl)}, &info); err != nil {
+	if err := s.client.call(ctx, method, s.at(rest), request, &info); err != nil {
 		return err
 	}
 	s.mu.Lock()

@@ -51,7 +51,12 @@ paths:
   /v1/sandboxes:
     get:
       operationId: listSandboxes
-      summary: List running sandboxes and those that failed lately, oldest first
+      summary: List sandboxes that run, are paused or failed lately, oldest first
+      parameters:
+        - name: filter
+          in: query
+          description: label=KEY[=VALUE], name=NAME, template=REF or state=STATE. Any other term or parameter is an error.
+          schema: {type: array, items: {type: string}}
       responses:
         "200":
           description: The sandboxes, whoever started them.
@@ -84,6 +89,101 @@ paths:
       summary: Stop a sandbox and remove its files
       responses:
         "204": {description: It is gone.}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: update
+      summary: Change the time-to-live, allowlist and ports, wholly or not at all
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Update"}
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/stats:
+    parameters: [{$ref: "#/components/parameters/ID"}]
+    get:
+      operationId: stats
+      summary: Say what the sandbox uses, as the host sees it
+      responses:
+        "200":
+          description: Its use.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Stats"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/snapshot:
+    parameters: [{$ref: "#/components/parameters/ID"}]
+    post:
+      operationId: snapshot
+      summary: Store the sandbox as a template; it goes on
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/SnapshotOptions"}
+      responses:
+        "200":
+          description: What was stored.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Snapshot"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/pause:
+    parameters: [{$ref: "#/components/parameters/ID"}]
+    post:
+      operationId: pause
+      summary: Save the sandbox, and end its processes on the host; after an error it runs on
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/SnapshotOptions"}
+      responses:
+        "200":
+          description: What was saved.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Snapshot"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/fork:
+    parameters: [{$ref: "#/components/parameters/ID"}]
+    post:
+      operationId: fork
+      summary: Clone the sandbox as it is now
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Fork"}
+      responses:
+        "201":
+          description: The clones, all ready.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{id}/resume:
+    parameters: [{$ref: "#/components/parameters/ID"}]
+    post:
+      operationId: resume
+      summary: Run a paused sandbox again; one that runs is returned as it is
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Options"}
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/resume:
+    post:
+      operationId: resumeStored
+      summary: Run a sandbox that a pause has stored, with only what this request grants
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Resume"}
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
         default: {$ref: "#/components/responses/Error"}
   /v1/sandboxes/{id}/ttl:
     parameters: [{$ref: "#/components/parameters/ID"}]
@@ -410,7 +510,7 @@ paths:
 
 components:
   parameters:
-    ID: {name: id, in: path, required: true, description: A sandbox's whole id., schema: {type: string}}
+    ID: {name: id, in: path, required: true, description: "A sandbox's whole id, or its name.", schema: {type: string}}
     Path:
       name: path
       in: query
@@ -456,13 +556,12 @@ components:
       oneOf:
         - {type: array, items: {type: string}, examples: [[KEY=value]]}
         - {type: object, additionalProperties: {type: string}, examples: [{KEY: value}]}
-    Claim:
+    Labels: {type: object, additionalProperties: {type: string}}
+    OnTTL: {type: string, enum: [stop, pause], description: What happens when the time-to-live runs out.}
+    Options:
       type: object
-      description: Paths on the host are absolute. With only a template, the sandbox sees nothing of the host and has no network.
-      required: [template]
+      description: Paths on the host are absolute. With none of these, a new sandbox sees nothing of the host and has no network.
       properties:
-        template: {type: string, description: A reference. It finds the pool with the same one.}
-        warmDigest: {type: string, description: "Take only a waiting sandbox of this digest, or fail with not_warm."}
         lazy: {type: boolean, description: Start before a template with no pool is whole on the host.}
         noFill: {type: boolean, description: "With lazy, download only what is read."}
         env: {$ref: "#/components/schemas/Env", description: For on_restore and every command.}
@@ -478,6 +577,71 @@ components:
         state: {type: string, description: The name of a lasting volume to attach at /state.}
         stateSize: {type: integer, description: "The size of a new volume, in bytes."}
         ttl: {$ref: "#/components/schemas/Duration"}
+        onTTL: {$ref: "#/components/schemas/OnTTL"}
+        name: {type: string, description: It serves as an id.}
+        labels: {$ref: "#/components/schemas/Labels"}
+    Fork:
+      type: object
+      allOf: [{$ref: "#/components/schemas/Options"}]
+      properties:
+        count: {type: integer, minimum: 1, maximum: 100, default: 1}
+    Resume:
+      type: object
+      allOf: [{$ref: "#/components/schemas/Options"}]
+      required: [ref]
+      properties:
+        ref: {type: string}
+    Update:
+      type: object
+      properties:
+        ttl: {$ref: "#/components/schemas/Duration"}
+        onTTL: {$ref: "#/components/schemas/OnTTL"}
+        revoke: {type: array, items: {type: string}, description: Entries to take off the allowlist.}
+        allow: {type: array, items: {type: string}, description: Entries to add then.}
+        close: {type: array, items: {type: string}, description: "Ports or addresses of the host, or else ports of the guest."}
+        ports: {type: array, items: {$ref: "#/components/schemas/Port"}}
+    Stats:
+      type: object
+      description: Sizes are in bytes. memory is the VMM's proportional share, and privateMemory what no clone could share.
+      required: [id, cpuNanos, cpus, memory, privateMemory, guestMemory, disk, guestDisk, received, sent]
+      properties:
+        id: {type: string}
+        cpuNanos: {type: integer}
+        cpus: {type: integer}
+        memory: {type: integer}
+        privateMemory: {type: integer}
+        guestMemory: {type: integer}
+        disk: {type: integer}
+        guestDisk: {type: integer}
+        received: {type: integer}
+        sent: {type: integer}
+    SnapshotOptions:
+      type: object
+      properties:
+        tag: {type: string, description: "NAME:TAG on this host."}
+        push: {type: string, description: A reference in any store.}
+        signKey: {type: string, description: The absolute path of a private key.}
+        includeSecrets: {type: boolean, description: Store it even if the guest has kept a copy of a secret.}
+        includeProject: {type: boolean, description: Push it with its project's files.}
+    Snapshot:
+      type: object
+      description: Sizes are in bytes. changed is memory, and stored what it adds to its template and the last snapshot.
+      required: [id, changed, stored, uploaded, stoppedNanos]
+      properties:
+        id: {type: string}
+        ref: {type: string}
+        digest: {type: string}
+        changed: {type: integer}
+        stored: {type: integer}
+        uploaded: {type: integer}
+        stoppedNanos: {type: integer}
+    Claim:
+      type: object
+      allOf: [{$ref: "#/components/schemas/Options"}]
+      required: [template]
+      properties:
+        template: {type: string, description: A reference. It finds the pool with the same one.}
+        warmDigest: {type: string, description: "Take only a waiting sandbox of this digest, or fail with not_warm."}
     Secret:
       type: object
       description: Appears at /run/secrets/ID. Give one of value, base64, file, env and command.
@@ -508,12 +672,14 @@ components:
       required: [id, template, digest, state, vmm, pid, vmmPid, started]
       properties:
         id: {type: string, description: Also the guest's hostname.}
+        name: {type: string}
+        labels: {$ref: "#/components/schemas/Labels"}
         template: {type: string}
         digest: {type: string}
         cachedTag: {type: boolean, description: The tag was used as cached; the store may have moved it.}
-        state: {type: string, enum: [starting, warm, running, failed]}
+        state: {type: string, enum: [starting, warm, running, paused, failed]}
         cause: {type: string, enum: [ttl, memory, disk, panic, shutdown, killed, error], description: What ended one that failed.}
-        reason: {type: string, description: Why it failed.}
+        reason: {type: string, description: "Why it failed, or why this host could not resume it."}
         console: {type: string, description: The last lines of its console then.}
         vmm: {type: string}
         pid: {type: integer, description: Its supervisor's.}
@@ -521,6 +687,9 @@ components:
         started: {type: string, format: date-time}
         expires: {type: string, format: date-time}
         ports: {type: array, items: {$ref: "#/components/schemas/Port"}}
+        onTTL: {$ref: "#/components/schemas/OnTTL"}
+        paused: {type: string, format: date-time}
+        allow: {type: array, items: {type: string}}
         phases: {type: array, items: {$ref: "#/components/schemas/Phase"}}
     Phase:
       type: object
@@ -689,6 +858,6 @@ components:
       properties:
         code:
           type: string
-          enum: [invalid, no_sandbox, stopped, not_warm, volume_in_use, conflict, refused, output_limit, incompatible, untrusted, no_template,
+          enum: [invalid, no_sandbox, stopped, paused, not_warm, volume_in_use, conflict, refused, output_limit, incompatible, untrusted, no_template,
             store_denied, temporary, no_process, disk_full, no_file, exists, permission, port_closed, failed]
         message: {type: string}

@@ -21,6 +21,7 @@ type schema struct {
 	Type       string
 	Items      *schema
 	OneOf      []schema `yaml:"oneOf"`
+	AllOf      []schema `yaml:"allOf"`
 	Enum       []string
 	Required   []string
 	Properties map[string]schema
@@ -64,6 +65,8 @@ func TestOpenAPIHasTheRealMessages(t *testing.T) {
 		"Claim": httpapi.Claim{}, "TTL": httpapi.TTL{}, "Command": httpapi.Command{}, "Input": httpapi.Input{}, "Event": httpapi.Event{},
 		"Sandbox": host.SandboxInfo{}, "Pool": host.PoolStatus{}, "Change": host.Change{},
 		"Spawned": httpapi.Spawned{}, "Attach": httpapi.Attach{}, "Control": httpapi.Control{}, "Process": host.Process{},
+		"Options": httpapi.Options{}, "Fork": httpapi.Fork{}, "Resume": httpapi.Resume{}, "Update": httpapi.Update{},
+		"Stats": host.Stats{}, "SnapshotOptions": host.SnapshotOptions{}, "Snapshot": host.Snapshot{},
 		"Usage": host.Usage{}, "WatchEvent": httpapi.WatchEvent{},
 	} {
 		checkSchema(t, schemas, name, schemas[name], reflect.TypeOf(message))
@@ -99,6 +102,9 @@ func checkSchema(t *testing.T, schemas map[string]schema, where string, s schema
 	case "object":
 		if of.Kind() == reflect.Map {
 			return
+		}
+		for _, part := range s.AllOf {
+			maps.Copy(s.Properties, schemas[strings.TrimPrefix(part.Ref, "#/components/schemas/")].Properties)
 		}
 		fields, required := jsonFields(of)
 		if diff := cmp.Diff(slices.Sorted(maps.Keys(fields)), slices.Sorted(maps.Keys(s.Properties))); diff != "" {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/textfile"
@@ -46,6 +47,13 @@ func (d *daemon) routes() []route {
 		{"POST /v1/sandboxes", d.claim},
 		{"GET /v1/sandboxes/{id}", d.with(inspect)},
 		{"DELETE /v1/sandboxes/{id}", d.with(stop)},
+		{"PATCH /v1/sandboxes/{id}", d.with(update)},
+		{"GET /v1/sandboxes/{id}/stats", d.with(stats)},
+		{"POST /v1/sandboxes/{id}/snapshot", d.with(saveBy((*host.Sandbox).Snapshot))},
+		{"POST /v1/sandboxes/{id}/pause", d.with(saveBy((*host.Sandbox).Pause))},
+		{"POST /v1/sandboxes/{id}/fork", d.with(fork)},
+		{"POST /v1/sandboxes/{id}/resume", d.with(d.resume)},
+		{"POST /v1/resume", d.resumeStored},
 		{"PUT /v1/sandboxes/{id}/ttl", d.with(setTTL)},
 		{"POST /v1/sandboxes/{id}/exec", d.with(execute)},
 		{"GET /v1/sandboxes/{id}/file", d.with(readFile)},
@@ -85,12 +93,12 @@ func newHandler(routes []route) http.Handler {
 	return mux
 }
 
-// with finds the sandbox of a request. Unlike people, programs must give the whole id.
+// with finds the sandbox of a request. Unlike people, programs must give the whole id, or the name.
 func (d *daemon) with(handle func(http.ResponseWriter, *http.Request, *host.Sandbox) error) handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		id := r.PathValue("id")
 		s, err := d.Host.Sandbox(id)
-		if errors.Is(err, host.ErrNoSandbox) || errors.Is(err, state.ErrAmbiguous) || err == nil && s.ID() != id {
+		if errors.Is(err, host.ErrNoSandbox) || errors.Is(err, state.ErrAmbiguous) || err == nil && s.ID() != id && !strings.EqualFold(s.Info().Name, id) {
 			return fmt.Errorf("%w %q", host.ErrNoSandbox, id)
 		} else if err != nil {
 			return fmt.Errorf("looking for sandbox %q: %s", id, err.Error()) // not wrapped: it is the daemon's fault, of whatever kind

@@ -5,10 +5,13 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/sbxkit/sbxkit/sandbox"
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -58,8 +61,15 @@ func (d *daemon) claim(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	if respond(w, http.StatusCreated, s.Info()) != nil || http.NewResponseController(w).Flush() != nil {
-		_ = s.Stop(context.WithoutCancel(r.Context())) // nobody has its id, or could be told of a failure
+	return created(w, r, s.Info(), s)
+}
+
+// created stops new sandboxes if the caller cannot be given their ids.
+func created(w http.ResponseWriter, r *http.Request, result any, made ...*host.Sandbox) error {
+	if respond(w, http.StatusCreated, result) != nil || http.NewResponseController(w).Flush() != nil {
+		for _, s := range made {
+			_ = s.Stop(context.WithoutCancel(r.Context())) // nobody could be told of a failure
+		}
 	}
 	return nil
 }
@@ -68,30 +78,49 @@ func checkClaim(claim httpapi.Claim) (ref registry.Ref, opts host.StartOptions, 
 	if ref, err = registry.ParseRef(claim.Template); err != nil {
 		return ref, opts, fmt.Errorf("template: %w", err)
 	}
-	if opts, err = claim.Options(); err != nil {
-		return ref, opts, err
+	opts, err = checkOptions(claim.Options)
+	return ref, opts, err
+}
+
+func checkOptions(options httpapi.Options) (host.StartOptions, error) {
+	opts, err := options.Decode()
+	if err != nil {
+		return opts, err
 	}
 	paths := []string{opts.Project, opts.AuditLog}
 	for _, s := range opts.Secrets {
 		paths = append(paths, s.File, s.Dir)
 	}
+	return opts, checkPaths(paths...)
+}
+
+func checkPaths(paths ...string) error {
 	for _, path := range paths {
 		if path != "" && !filepath.IsAbs(path) {
-			return ref, opts, fmt.Errorf("the daemon does not know your working directory: make %q absolute", path)
+			return fmt.Errorf("the daemon does not know your working directory: make %q absolute", path)
 		}
 	}
-	return ref, opts, nil
+	return nil
 }
 
 // list leaves out the sandboxes that are nobody's yet.
-func (d *daemon) list(w http.ResponseWriter, _ *http.Request) error {
+func (d *daemon) list(w http.ResponseWriter, r *http.Request) error {
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	terms := query["filter"]
+	if delete(query, "filter"); err != nil || len(query) > 0 {
+		return invalidf("the only parameter is filter, as in ?filter=label=KEY=VALUE&filter=state=paused")
+	}
+	filter, err := sandbox.ParseFilter(terms...)
+	if err != nil {
+		return err
+	}
 	all, err := d.Host.Sandboxes()
 	if err != nil {
 		return err
 	}
 	claimed := []host.SandboxInfo{}
 	for _, info := range all {
-		if info.State == host.StateRunning || info.State == host.StateFailed {
+		if filter.Match(info) && (filter.ChoosesState() || info.State != host.StateStarting && info.State != host.StateWarm) {
 			claimed = append(claimed, info)
 		}
 	}
@@ -118,6 +147,26 @@ func setTTL(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 		return err
 	}
 	return inspect(w, r, s)
+}
+
+func update(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	var request httpapi.Update
+	if err := decode(r, &request); err != nil {
+		return err
+	}
+	request.Update.TTL = (*time.Duration)(request.TTL)
+	if err := s.Update(r.Context(), request.Update); err != nil {
+		return err
+	}
+	return inspect(w, r, s)
+}
+
+func stats(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
+	used, err := s.Stats(r.Context())
+	if err != nil {
+		return err
+	}
+	return respond(w, http.StatusOK, used)
 }
 
 func forward(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {

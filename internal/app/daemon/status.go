@@ -51,7 +51,7 @@ func (d *daemon) metrics(w http.ResponseWriter, _ *http.Request) error {
 	page.family("sbx_build_info", "gauge", "The daemon's version.")
 	page.sample("", 1, "version", version.String())
 	page.family("sbx_sandboxes", "gauge", "Sandboxes on the host. Failed ones are those still remembered.")
-	for _, state := range []host.State{host.StateStarting, host.StateWarm, host.StateRunning, host.StateFailed} {
+	for _, state := range []host.State{host.StateStarting, host.StateWarm, host.StateRunning, host.StatePaused, host.StateFailed} {
 		page.sample("", counts[state], "state", string(state))
 	}
 	page.pools(d.pools.statuses())

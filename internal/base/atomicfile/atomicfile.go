@@ -141,3 +141,12 @@ func (f *File) Close() error {
 func procPath(f *os.File) string { return "/proc/self/fd/" + strconv.Itoa(int(f.Fd())) }
 
 func tempName(dir string) string { return filepath.Join(dir, ".partial-"+rand.Text()) }
+
+// Flush puts a file, or a directory's entries, on the disk.
+func Flush(path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Sync(), f.Close())
+}

@@ -13,6 +13,7 @@ var (
 	ErrNoSandbox    = errors.New("no such sandbox")
 	ErrNoProcess    = errors.New("no such process")
 	ErrStopped      = errors.New("has stopped")
+	ErrPaused       = errors.New("is paused")
 	ErrNotWarm      = errors.New("no such sandbox is warm")
 	ErrVolumeInUse  = errors.New("in use")
 	ErrOutputLimit  = errors.New("the command's output passed its limit")
@@ -46,6 +47,7 @@ var Codes = []Code{
 	{Is: ErrInvalid, Name: "invalid", Status: 400},
 	{Is: ErrNoSandbox, Name: "no_sandbox", Status: 404},
 	{Is: ErrStopped, Name: "stopped", Status: 410},
+	{Is: ErrPaused, Name: "paused", Status: 409},
 	{Is: ErrNotWarm, Name: "not_warm", Status: 409},
 	{Is: ErrVolumeInUse, Name: "volume_in_use", Status: 409, Errno: syscall.EBUSY},
 	{Is: ErrConflict, Name: "conflict", Status: 409},

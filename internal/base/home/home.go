@@ -74,6 +74,15 @@ func (d Dirs) OldSandboxes() string { return filepath.Join(d.Cache, "sandboxes")
 // templates, so that a spare one is taken by a rename.
 func (d Dirs) Disks() string { return filepath.Join(d.Cache, "disks") }
 
+// Paused holds a directory for each paused sandbox.
+func (d Dirs) Paused() string { return filepath.Join(d.Data, "paused") }
+
+// Captures holds the files of forks, snapshots and pauses that are under way.
+func (d Dirs) Captures() string { return filepath.Join(d.Data, "captures") }
+
+// Views holds the memory files that forked and resumed sandboxes run on.
+func (d Dirs) Views() string { return filepath.Join(d.Data, "views") }
+
 // Projects holds the read-only drives made from project directories.
 func (d Dirs) Projects() string { return filepath.Join(d.Cache, "projects") }
 

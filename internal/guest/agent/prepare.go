@@ -52,6 +52,9 @@ func (a *agent) prepare(c *call) (wire.Record, error) {
 			return nil, err
 		}
 	}
+	if p.Sync {
+		unix.Sync()
+	}
 	return nil, nil
 }
 

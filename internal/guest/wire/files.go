@@ -13,12 +13,15 @@ type Prepare struct {
 	Mounts []Mount
 	Files  []File
 	Remove []string
+	// Sync then writes every drive's changes out. An agent that knows OpHold knows it.
+	Sync bool
 }
 
 func (p *Prepare) fields(c *codec) {
 	list(c, &p.Mounts, nested)
 	list(c, &p.Files, nested)
 	list(c, &p.Remove, text)
+	flag(c, &p.Sync)
 }
 
 // Mount shows something at Target: part of a drive if Device is set, else Data

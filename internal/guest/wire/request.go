@@ -2,6 +2,7 @@ package wire
 
 import (
 	"fmt"
+	"strings"
 	"time"
 )
 
@@ -163,4 +164,9 @@ func (a *Account) fields(c *codec) {
 	number(c, &a.GID)
 	list(c, &a.Groups, number)
 	text(c, &a.Home)
+}
+
+// IsID reports whether s has the form of a sandbox's id, which is its hostname.
+func IsID(s string) bool {
+	return len(s) == HostnameLength && strings.Trim(s, "0123456789abcdef") == ""
 }

@@ -47,6 +47,8 @@ type Options struct {
 type Lease struct {
 	Bundle snapshotfmt.Bundle
 	Digest string
+	// Ref names it by digest, in its store.
+	Ref string
 	// Cached says that the template was whole on the host already, and Resolved
 	// that the store was asked what the reference names.
 	Cached, Resolved bool
@@ -224,7 +226,7 @@ func Choose(variants []registry.Variant, accept func(snapshotfmt.Platform) error
 // lease makes an entry ready to restore, and hands over its hold.
 func (a *acquisition) lease(ctx context.Context, e *entry) (*Lease, error) {
 	lease := &Lease{
-		Bundle: *e.bundle(), Digest: string(e.manifest.Digest),
+		Bundle: *e.bundle(), Digest: string(e.manifest.Digest), Ref: a.ref.WithDigest(e.manifest.Digest).String(),
 		Dir: e.dir, HotFile: e.path(hotFile), SpareDir: e.path(spareDir), Hold: e.hold,
 	}
 	if previous := a.cache.recall(a.ref); a.ref.Digest == "" && previous != e.manifest.Digest {

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 )
@@ -76,9 +77,5 @@ func copyDurably(dst, src string) error {
 	if err := sparse.Copy(dst, src); err != nil {
 		return err
 	}
-	f, err := os.Open(dst)
-	if err != nil {
-		return err
-	}
-	return errors.Join(f.Sync(), f.Close())
+	return atomicfile.Flush(dst)
 }

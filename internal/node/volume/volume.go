@@ -70,7 +70,7 @@ func Open(dir, name string, size int64) (*Volume, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
-	path := filepath.Join(dir, fileName(name, version))
+	path := Path(dir, name)
 	lock, err := take(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = create(dir, name, cmp.Or(size, DefaultSize)); err == nil {
@@ -82,6 +82,9 @@ func Open(dir, name string, size int64) (*Volume, error) {
 	}
 	return &Volume{Path: path, Lock: lock}, nil
 }
+
+// Path returns where the volume called name is in dir.
+func Path(dir, name string) string { return filepath.Join(dir, fileName(name, version)) }
 
 func take(path string) (*os.File, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), lockGrace)

@@ -8,11 +8,14 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // Capabilities lists what this build's supervisor knows.
-func Capabilities() []string { return wire.Capabilities() }
+func Capabilities() []string {
+	return append(wire.Capabilities(), MethodUpdate, MethodStats, MethodSave)
+}
 
 // firstRelease is what a supervisor knows that lists nothing.
 var firstRelease = []string{"exec", "dial", "export", "import", "lookup", "prepare"}
@@ -22,7 +25,7 @@ func (c *Client) require(needs ...string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, need := range needs {
-		if c.record.Cause == "" && !slices.Contains(c.record.Capabilities, need) && !slices.Contains(firstRelease, need) {
+		if c.record.Cause == "" && c.record.State != sandbox.StatePaused && !slices.Contains(c.record.Capabilities, need) && !slices.Contains(firstRelease, need) {
 			return errkind.Mark(fmt.Errorf("this sandbox was started by an older release, which cannot do %q: start another", need), errkind.ErrRefused)
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
+	"github.com/sbxkit/sbxkit/vmm"
 )
 
 // Client reaches one supervisor. It is safe for concurrent use.
@@ -36,6 +37,9 @@ func Open(dirs home.Dirs, id string) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	if r.State == sandbox.StatePaused {
+		r.Dir = filepath.Join(dirs.Sandboxes(), r.ID) // where it will run again
+	}
 	return &Client{dirs: dirs, id: r.ID, dir: r.Dir, record: r}, nil
 }
 
@@ -44,6 +48,20 @@ func (c *Client) Info() sandbox.Info {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.record.Info
+}
+
+// Driver describes the sandbox's VMM.
+func (c *Client) Driver() vmm.Info {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.record.Driver
+}
+
+// LazyTemplate names the sandbox's template, if that is served on demand.
+func (c *Client) LazyTemplate() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.record.LazyTemplate
 }
 
 // Guest reaches the agent. Commands and copies get the sandbox's environment,
@@ -95,6 +113,11 @@ func exchange(ctx context.Context, conn net.Conn, r Request, result any) error {
 	if err == nil {
 		err = Receive(m, wire.KindDone, result)
 	}
+	return outcome(ctx, err)
+}
+
+// outcome tells the supervisor's own answer from a connection that ended.
+func outcome(ctx context.Context, err error) error {
 	switch {
 	case err == nil || answered(err):
 		return err
@@ -138,6 +161,23 @@ func (c *Client) Forward(ctx context.Context, port sandbox.Port) (sandbox.Port, 
 func (c *Client) SetTTL(ctx context.Context, ttl time.Duration) error {
 	_, err := c.update(ctx, Request{Method: MethodTTL, TTL: ttl})
 	return err
+}
+
+// Update changes the sandbox. u is bound.
+func (c *Client) Update(ctx context.Context, u sandbox.Update) error {
+	if err := c.require(MethodUpdate); err != nil {
+		return err
+	}
+	_, err := c.update(ctx, Request{Method: MethodUpdate, Update: u})
+	return err
+}
+
+// Stats returns what the sandbox uses.
+func (c *Client) Stats(ctx context.Context) (stats sandbox.Stats, err error) {
+	if err = c.require(MethodStats); err == nil {
+		err = c.Explain(c.ask(ctx, Request{Method: MethodStats}, &stats))
+	}
+	return stats, err
 }
 
 // Config returns the config of the sandbox's template.

@@ -49,7 +49,7 @@ func check(t *testing.T, err error) {
 func living(t *testing.T) (c *Client, lock *os.File) {
 	dirs, err := home.Find(t.TempDir())
 	check(t, err)
-	lock, err = state.Create(dirs)
+	lock, err = state.Create(dirs, "")
 	check(t, err)
 	t.Cleanup(func() { lock.Close() })
 	id := filepath.Base(lock.Name())

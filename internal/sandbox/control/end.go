@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
@@ -27,10 +29,7 @@ const (
 
 var errNoAnswer = errors.New("the supervisor did not answer")
 
-// Stop flushes the state volume, ends the sandbox and removes its files and any
-// record of its failure. It asks even if ctx has ended, and nil means that the
-// sandbox is gone. Stopping one that has ended is no error.
-func (c *Client) Stop(ctx context.Context) error {
+func (c *Client) stopRunning(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, stopTimeout, errNoAnswer)
 	defer cancel()
 	err := c.untilEnd(ctx, MethodStop)
@@ -42,7 +41,31 @@ func (c *Client) Stop(ctx context.Context) error {
 	return err
 }
 
-// Wait returns when the sandbox has ended: nil if it was stopped, else why it failed.
+// Stop ends the sandbox, running or paused, and removes its files and any record
+// of its failure. It asks even if ctx has ended, and nil means that the sandbox
+// is gone. Stopping one that has ended is no error.
+func (c *Client) Stop(ctx context.Context) error {
+	err := c.stopRunning(ctx)
+	if _, notPaused := state.FindPaused(c.dirs, c.id); errors.Is(notPaused, fs.ErrNotExist) && (err != nil || !c.resumed()) {
+		return err
+	}
+	lock, err := state.LockPaused(context.WithoutCancel(ctx), c.dirs, c.id)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	defer capture.Sweep(c.dirs)
+	return errors.Join(c.stopRunning(ctx), state.Unpause(c.dirs, c.id))
+}
+
+// resumed is for a sandbox that was just seen to be gone.
+func (c *Client) resumed() bool {
+	_, err := os.Stat(c.dir)
+	return err == nil
+}
+
+// Wait returns when the sandbox has ended: nil if it was stopped, else why it failed
+// or that it is paused.
 func (c *Client) Wait(ctx context.Context) error {
 	if err := c.untilEnd(ctx, MethodWait); err != nil {
 		return err
@@ -110,6 +133,9 @@ func (c *Client) awaitEnd() bool {
 }
 
 func (c *Client) failure() error {
+	if _, err := state.FindPaused(c.dirs, c.id); err == nil {
+		return fmt.Errorf("sandbox %s %w: `sbxpull resume %[1]s` runs it again", c.id, sandbox.ErrPaused)
+	}
 	r, err := state.Failure(c.dirs, c.id)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

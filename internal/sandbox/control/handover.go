@@ -9,6 +9,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -37,6 +38,19 @@ type Spec struct {
 	Began time.Time
 	// SmallPages is for recording a hot set.
 	SmallPages bool
+	// Origin is the template. Unless Parent has its own links to them, its files
+	// are TemplateFiles, of the cache's Entry.
+	Origin        capture.Template
+	TemplateFiles snapshotfmt.Bundle
+	Entry         string
+	// Parent, if set, is the capture that Bundle is made of. The launcher links
+	// it into the sandbox's directory, and sets Inherits.
+	Parent   *capture.Capture `json:"-"`
+	Inherits bool
+	// Resume, if set, is the id of the paused sandbox that this one continues. Its
+	// guest has the state volume mounted if VolumeTime is set.
+	Resume     string
+	VolumeTime time.Time `json:",omitzero"`
 	// Warm leaves the sandbox waiting for Claim, and ignores Options, which are bound.
 	Warm    bool
 	Options sandbox.StartOptions
@@ -51,7 +65,9 @@ type Handover struct {
 	VM      vmm.Spec
 	VMMPID  int
 	Watched bool
-	Watch   Stopwatch
+	// Tethered is Options.Ephemeral, which has no JSON.
+	Tethered bool
+	Watch    Stopwatch
 }
 
 // The descriptors that a supervisor inherits.

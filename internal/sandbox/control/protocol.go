@@ -28,7 +28,23 @@ type Request struct {
 	Options   sandbox.StartOptions `json:",omitzero"`
 	CachedTag bool                 `json:",omitempty"`
 	Port      sandbox.Port         `json:",omitzero"`
+	Update    sandbox.Update       `json:",omitzero"`
+	Save      Save                 `json:",omitzero"`
 	TTL       time.Duration        `json:",omitempty"`
+}
+
+// Save asks for a capture.
+type Save struct {
+	// Dir is a capture.Temp that the client holds.
+	Dir string
+	// Copies says that the capture will be run or stored beside the sandbox itself,
+	// and Leaves that it will leave this host.
+	Copies, Leaves bool
+	IncludeProject bool
+	// Pause keeps the guest stopped. The supervisor sends wire.KindStarted when the
+	// capture is whole, and makes it the paused sandbox if the client answers
+	// wire.KindEnd. If the client goes, the sandbox runs on.
+	Pause bool
 }
 
 // The methods.
@@ -40,6 +56,9 @@ const (
 	MethodWait    = "wait"
 	MethodConfig  = "config"
 	MethodTether  = "tether" // the sandbox stops when this connection closes
+	MethodUpdate  = "update"
+	MethodStats   = "stats"
+	MethodSave    = "save"
 	MethodStop    = "stop"
 )
 

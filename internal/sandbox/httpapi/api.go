@@ -59,6 +59,11 @@ type Claim struct {
 	Template string `json:"template"`
 	// WarmDigest takes only a waiting sandbox of this digest.
 	WarmDigest string `json:"warmDigest,omitempty"`
+	Options
+}
+
+// Options are a sandbox's, in a claim, a fork or a resume.
+type Options struct {
 	sandbox.StartOptions
 	// These stand in for StartOptions' own, in forms that people can write.
 	Env     Env      `json:"env,omitempty"`
@@ -74,17 +79,17 @@ type Secret struct {
 	TTL    Duration `json:"ttl,omitempty"`
 }
 
-// NewClaim is the inverse of Options.
-func NewClaim(template string, opts sandbox.StartOptions) Claim {
-	c := Claim{Template: template, StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL)}
+// NewOptions is the inverse of Decode.
+func NewOptions(opts sandbox.StartOptions) Options {
+	c := Options{StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL)}
 	for _, s := range opts.Secrets {
 		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
 	}
 	return c
 }
 
-// Options returns what the claim asks of its sandbox.
-func (c Claim) Options() (sandbox.StartOptions, error) {
+// Decode returns what is asked of the sandbox.
+func (c Options) Decode() (sandbox.StartOptions, error) {
 	opts := c.StartOptions
 	opts.Env, opts.TTL, opts.Secrets = c.Env, time.Duration(c.TTL), nil
 	for _, s := range c.Secrets {
@@ -98,6 +103,24 @@ func (c Claim) Options() (sandbox.StartOptions, error) {
 		opts.Secrets = append(opts.Secrets, s.Secret)
 	}
 	return opts, nil
+}
+
+// Fork asks for clones of a sandbox. The default is one.
+type Fork struct {
+	Count *int `json:"count,omitempty"`
+	Options
+}
+
+// Resume asks for a paused sandbox that is in a store.
+type Resume struct {
+	Ref string `json:"ref"`
+	Options
+}
+
+// Update is a sandbox.Update whose time-to-live people can write.
+type Update struct {
+	sandbox.Update
+	TTL *Duration `json:"ttl,omitempty"`
 }
 
 // TTL sets a sandbox's time-to-live.

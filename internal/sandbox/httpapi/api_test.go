@@ -25,12 +25,12 @@ func TestEveryOptionCrossesTheSocket(t *testing.T) {
 			t.Errorf("set %s in this test", field.Name)
 		}
 	}
-	encoded, _ := json.Marshal(NewClaim("a:b", sent))
+	encoded, _ := json.Marshal(Claim{Template: "a:b", Options: NewOptions(sent)})
 	var claim Claim
 	if err := json.Unmarshal(encoded, &claim); err != nil {
 		t.Fatal(err)
 	}
-	if received, err := claim.Options(); err != nil || !reflect.DeepEqual(received, sent) {
+	if received, err := claim.Decode(); err != nil || !reflect.DeepEqual(received, sent) {
 		t.Errorf("%s became %+v: %v", encoded, received, err)
 	}
 }

@@ -18,11 +18,14 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/scratch"
+	"github.com/sbxkit/sbxkit/internal/node/volume"
+	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/sandbox"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 // Spec says what to restore.
@@ -32,12 +35,12 @@ type Spec = control.Spec
 // process, however that ends, unless it is detached. The caller may close
 // spec.Hold and spec.Watch afterwards.
 func Start(ctx context.Context, spec Spec) (*control.Client, error) {
-	h := control.Handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Watch: control.Stopwatch{Last: time.Now()}}
+	h := control.Handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Tethered: spec.Options.Ephemeral, Watch: control.Stopwatch{Last: time.Now()}}
 	if !spec.Began.IsZero() {
 		h.Watch.Last = spec.Began
 		h.Watch.Lap("template")
 	}
-	dir, err := state.Create(spec.Dirs)
+	dir, err := state.Create(spec.Dirs, spec.Resume)
 	if err != nil {
 		return nil, err
 	}
@@ -55,11 +58,22 @@ func Start(ctx context.Context, spec Spec) (*control.Client, error) {
 // the socket to the supervisor, and closes exited when that process has.
 func launch(h *control.Handover, dir *os.File, exited chan<- struct{}) (*os.File, error) {
 	spec, disk := &h.Spec, state.Disk(h.Spec.Dirs, filepath.Base(dir.Name()))
-	var err error
+	err := inherit(spec, filepath.Join(dir.Name(), state.OriginDir))
+	if err != nil {
+		return nil, err
+	}
 	if h.VM, err = machine.RestoreSpec(filepath.Base(dir.Name()), dir.Name(), spec.Bundle, disk); err != nil {
 		return nil, err
 	}
 	h.VM.Restore.SmallPages = spec.SmallPages
+	// Drives that the guest has mounted must be there before it runs.
+	mounted := map[string]string{snapshotfmt.RoleProject: spec.Bundle.Project}
+	if !spec.VolumeTime.IsZero() {
+		mounted[snapshotfmt.RoleState] = volume.Path(spec.Dirs.Volumes(), spec.Options.State)
+	}
+	for i, drive := range h.VM.Drives {
+		h.VM.Drives[i].Path = cmp.Or(drive.Path, mounted[drive.ID])
+	}
 	if err := cmp.Or(os.MkdirAll(filepath.Dir(disk), 0o700), scratch.Take(spec.SpareDir, spec.Bundle.Scratch, disk)); err != nil {
 		return nil, err
 	}
@@ -76,6 +90,26 @@ func launch(h *control.Handover, dir *os.File, exited chan<- struct{}) (*os.File
 	}
 	_, _ = vm.Lifeline.Close(), vm.Output.Close() // the supervisor has them
 	return socket, nil
+}
+
+// inherit gives a forked or resumed sandbox its own names for its parent's files,
+// so that it outlives them.
+func inherit(spec *Spec, origin string) error {
+	if spec.Parent == nil {
+		return nil
+	}
+	own, err := spec.Parent.Link(origin)
+	if err != nil {
+		return err
+	}
+	files := own.Bundle()
+	spec.Inherits = true
+	spec.Bundle.VMState, spec.Bundle.Project = files.VMState, files.Project
+	if dir, ok := capture.TemplateDir(origin); ok {
+		spec.Bundle.Rootfs = filepath.Join(dir, snapshotfmt.FileRootfs)
+	}
+	// The sandbox gets a copy of the disk, and never needs this one again.
+	return os.Remove(files.Scratch)
 }
 
 func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}) (*os.File, error) {

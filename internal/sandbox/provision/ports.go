@@ -23,13 +23,31 @@ func (r *Resources) Forward(ctx context.Context, port sandbox.Port) (sandbox.Por
 		return port, errkind.Mark(fmt.Errorf("forwarding port %d: %w", port.Guest, err), errkind.ErrRefused)
 	}
 	r.Hold(listener)
+	open, closed := context.WithCancel(context.Background())
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.listeners == nil {
+		r.listeners = map[string]func(){}
+	}
+	r.listeners[listener.Addr().String()] = func() { closed(); _ = listener.Close() }
 	go Serve(listener, func(conn wire.Conn) {
+		defer context.AfterFunc(open, func() { _ = conn.Close() })()
 		// If nothing listens in the guest, the client sees its connection close.
 		if stream, err := r.Guest.Dial(ctx, port.Guest); err == nil {
 			wire.Splice(conn, stream)
 		}
 	})
 	return sandbox.Port{Address: listener.Addr().String(), Guest: port.Guest}, nil
+}
+
+// ClosePort ends a port that Forward opened, and its connections.
+func (r *Resources) ClosePort(port sandbox.Port) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if end := r.listeners[port.Address]; end != nil {
+		end()
+	}
+	delete(r.listeners, port.Address)
 }
 
 // Serve handles each connection aside, until the listener is closed.

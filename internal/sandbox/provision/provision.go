@@ -9,18 +9,22 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/project"
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 	"github.com/sbxkit/sbxkit/sandbox"
@@ -47,15 +51,26 @@ type Resources struct {
 	Log    *slog.Logger
 	// Secrets has every value that the guest was given.
 	Secrets redact.History
+	// Network changes and measures the guest's.
+	Network egress.Control
+	// VolumeTime is set if the guest has its state volume mounted already, and
+	// says when that was last written.
+	VolumeTime time.Time
 
 	options        sandbox.StartOptions
 	acquiring      errgroup.Group
 	ports          []sandbox.Port
 	project, state string
+	projectFile    *os.File
 	request        wire.Prepare
 
-	mu   sync.Mutex
-	held []io.Closer
+	mu        sync.Mutex
+	held      []io.Closer
+	listeners map[string]func() // each closes one, by its address
+
+	// inGuest are the secrets' files. Withdraw keeps the lock until they are back.
+	delivering sync.Mutex
+	inGuest    map[string]wire.File
 }
 
 // Acquire starts to collect the host's side of what o asks for.
@@ -76,15 +91,21 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 		}
 		return nil
 	})
+	if o.Name != "" {
+		r.acquiring.Go(func() error { return state.TakeName(r.Dirs, r.ID, o.Name) })
+	}
 	if o.Project != "" {
 		r.acquiring.Go(func() error {
+			if r.Config.Sandbox != nil && r.Config.Sandbox.Project {
+				return refusal(errors.New("it was saved with a project mounted, and cannot take another"))
+			}
 			drive, err := project.Drive(ctx, r.Dirs.Projects(), o.Project, project.Options{
 				AllowHome: o.AllowHome, UID: r.Config.Process.UID, GID: r.Config.Process.GID,
 				Exclude: []string{r.Dirs.Data, r.Dirs.Cache, r.Dirs.Config}, // or it could show other volumes
 			})
 			if err == nil {
 				r.Hold(drive.Hold)
-				r.project = drive.Path
+				r.project, r.projectFile = drive.Path, drive.Hold
 			}
 			return refusal(err)
 		})
@@ -92,11 +113,15 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 	if o.State != "" {
 		r.acquiring.Go(func() error {
 			v, err := volume.Open(r.Dirs.Volumes(), o.State, o.StateSize)
-			if err == nil {
-				r.Hold(v.Lock)
-				r.state = v.Path
+			if err != nil {
+				return refusal(err)
 			}
-			return refusal(err)
+			if r.Hold(v.Lock); r.VolumeTime.IsZero() {
+				r.state = v.Path
+			} else if info, err := v.Lock.Stat(); err != nil || !info.ModTime().Equal(r.VolumeTime) {
+				return refusal(fmt.Errorf("state volume %s has changed since the pause, and the paused memory would damage it: stop this sandbox, and start another with the volume", o.State))
+			}
+			return state.CheckVolume(r.Dirs, o.State, r.ID)
 		})
 	}
 	for i, s := range o.Secrets {
@@ -116,6 +141,9 @@ func refusal(err error) error {
 	return errkind.Mark(err, errkind.ErrRefused)
 }
 
+// Acquired waits for Acquire.
+func (r *Resources) Acquired() error { return r.acquiring.Wait() }
+
 // Attach waits for Acquire, gives the VM its drives and its network, and returns
 // the ports that were opened.
 func (r *Resources) Attach(ctx context.Context) ([]sandbox.Port, error) {
@@ -129,7 +157,7 @@ func (r *Resources) Attach(ctx context.Context) ([]sandbox.Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.ports, r.Guest.ServeNetwork(egress.Config{Policy: policy.Policy{Allow: r.options.Allow}, Audit: r.auditLog(), Sandbox: r.ID})
+	return r.ports, r.Guest.ServeNetwork(egress.Config{Policy: policy.Policy{Allow: r.options.Allow}, Audit: r.auditLog(), Sandbox: r.ID, Control: &r.Network})
 }
 
 func (r *Resources) attach(ctx context.Context, role, path string, mount wire.Mount) error {
@@ -154,13 +182,21 @@ func (r *Resources) Deliver(ctx context.Context) error {
 	if !r.Undelivered() {
 		return nil
 	}
-	if err := r.Guest.Prepare(ctx, r.request); err != nil {
+	if err := r.prepare(ctx, r.request); err != nil {
 		return fmt.Errorf("giving the guest its project, state volume and secrets: %w", err)
 	}
 	for _, s := range r.options.Secrets {
 		go secret.Keep(ctx, secret.Spec(s), secretSink{r}, r.Log)
 	}
 	return nil
+}
+
+// KeepProject puts the sandbox's project drive at path, if it was given one.
+func (r *Resources) KeepProject(path string) error {
+	if r.project == "" || os.Link(r.project, path) == nil {
+		return nil
+	}
+	return sparse.Copy(path, fmt.Sprintf("/proc/self/fd/%d", r.projectFile.Fd())) // the cache may have been deleted
 }
 
 // Hold keeps c open until Close.

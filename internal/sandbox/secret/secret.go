@@ -3,6 +3,7 @@
 package secret
 
 import (
+	"cmp"
 	"encoding/csv"
 	"errors"
 	"fmt"
@@ -34,7 +35,8 @@ type Spec struct {
 	Value   []byte `json:"value,omitzero"`
 	// TTL is how long a value is good for. Zero means for ever.
 	TTL time.Duration `json:"ttl,omitempty"`
-	// Dir and Environ are where Command runs. Bind sets them.
+	// Dir and Environ are where Command runs. Bind sets them, and uses them to
+	// remember the file or the variable of a value that it reads.
 	Dir     string   `json:"dir,omitempty"`
 	Environ []string `json:"environ,omitempty"`
 }
@@ -148,13 +150,35 @@ func (s Spec) Bind() (Spec, error) {
 	case s.File != "" && s.TTL != 0 && rereadable(s.File):
 		s.File, err = filepath.Abs(expandHome(s.File))
 	default:
-		s.Value, err = s.read()
+		if s.Value, err = s.read(); s.Env != "" {
+			s.Environ = []string{s.Env}
+		} else if err == nil && s.File != "" && rereadable(s.File) {
+			s.Dir, err = filepath.Abs(expandHome(s.File))
+		}
 		s.File, s.Env = "", ""
 	}
 	if err != nil {
 		return Spec{}, fmt.Errorf("secret %s: %w", s.ID, err)
 	}
 	return s, nil
+}
+
+// Unbind returns what a paused sandbox keeps of a bound secret: where to fetch it
+// anew. Only a value that has no such source is kept itself, unless it expires.
+func (s Spec) Unbind() (kept Spec, ok bool) {
+	kept = Spec{ID: s.ID, TTL: s.TTL}
+	switch {
+	case s.Command != "":
+		kept.Command, kept.Dir = s.Command, s.Dir
+	case s.File != "" || s.Dir != "":
+		kept.File = cmp.Or(s.File, s.Dir)
+	case len(s.Environ) == 1:
+		kept.Env = s.Environ[0]
+	default:
+		kept.Value = s.Value
+		return kept, s.TTL == 0
+	}
+	return kept, true
 }
 
 // rereadable is false for pipes and for names of this process's descriptors.

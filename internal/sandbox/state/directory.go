@@ -3,6 +3,7 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -16,6 +17,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/node/overlay"
+	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/sandbox"
@@ -24,8 +27,11 @@ import (
 // A sandbox's directory is locked for as long as its launcher or supervisor
 // lives, so one that is not locked is litter. Beside the VMM's files it holds:
 const (
-	SocketFile     = "control.sock"
-	LogFile        = "supervisor.log"
+	SocketFile = "control.sock"
+	LogFile    = "supervisor.log"
+	// OriginDir holds links to what the sandbox was restored from, as a capture does.
+	OriginDir      = "origin"
+	nameFile       = "name"
 	recordFile     = "sandbox.json"
 	lastRecordFile = "last.json"
 )
@@ -36,10 +42,11 @@ var ErrAmbiguous = errors.New("ambiguous id")
 // Disk returns the path of a running sandbox's writable disk.
 func Disk(dirs home.Dirs, id string) string { return filepath.Join(dirs.Disks(), id) }
 
-// Create returns a new sandbox's directory, open and locked.
-func Create(dirs home.Dirs) (*os.File, error) {
+// Create returns a new sandbox's directory, open and locked. id is for one that
+// is resumed, whose caller holds LockPaused.
+func Create(dirs home.Dirs, id string) (*os.File, error) {
 	for {
-		path := filepath.Join(dirs.Sandboxes(), machine.NewID())
+		path := filepath.Join(dirs.Sandboxes(), cmp.Or(id, machine.NewID()))
 		if err := os.MkdirAll(path, 0o700); err != nil {
 			return nil, fmt.Errorf("making the sandbox's directory (set SBX_HOME to use another place): %w", err)
 		}
@@ -66,7 +73,7 @@ func Gone(dirs home.Dirs, path string) bool {
 		_ = driver.Release(r.VM) // nobody could do more about it
 	}
 	r.ID, r.Dir = filepath.Base(path), path
-	if err == nil || len(log) > 0 {
+	if _, notPaused := FindPaused(dirs, r.ID); notPaused != nil && (err == nil || len(log) > 0) {
 		if r.Cause = sandbox.CauseKilled; len(log) > 0 {
 			r.Cause = sandbox.CauseError
 		}
@@ -89,6 +96,8 @@ func Sweep(dirs home.Dirs) (living []string, _ error) {
 			}
 		}
 	}
+	capture.Sweep(dirs)
+	_ = overlay.Sweep(dirs.Views()) // the next sweep tries again
 	disks, err := readDir(dirs.Disks())
 	for _, disk := range disks { // a disk is made after its directory
 		if _, err := os.Stat(filepath.Join(dirs.Sandboxes(), disk.Name())); errors.Is(err, fs.ErrNotExist) {
@@ -98,7 +107,7 @@ func Sweep(dirs home.Dirs) (living []string, _ error) {
 	return living, err
 }
 
-// List describes the running sandboxes and those that failed lately, oldest first.
+// List describes the running and paused sandboxes, and those that failed lately, oldest first.
 func List(dirs home.Dirs) ([]Record, error) {
 	living, err := Sweep(dirs)
 	if err != nil {
@@ -113,17 +122,25 @@ func List(dirs home.Dirs) ([]Record, error) {
 			return nil, err
 		}
 	}
+	paused, err := ListPaused(dirs)
+	if err != nil {
+		return nil, err
+	}
 	failed, err := failures(dirs)
-	for _, r := range failed {
+	// A pause that is written is whole, and a resume counts only once it has removed that.
+	for _, r := range append(failed, paused...) {
 		all = append(slices.DeleteFunc(all, func(other Record) bool { return other.ID == r.ID }), r)
 	}
 	return oldestFirst(all), err
 }
 
-// Find returns the sandbox, running or failed, whose id is or alone begins with id.
+// Find returns the sandbox that has this id or name, or whose id alone begins so.
 func Find(dirs home.Dirs, id string) (Record, error) {
 	id = strings.ToLower(strings.TrimSpace(id))
-	if len(id) == wire.HostnameLength && filepath.Base(id) == id {
+	if wire.IsID(id) {
+		if r, err := FindPaused(dirs, id); err == nil {
+			return r, nil
+		}
 		if r, err := read(filepath.Join(dirs.Sandboxes(), id, recordFile)); err == nil && !Gone(dirs, r.Dir) {
 			return r, nil
 		}
@@ -131,6 +148,13 @@ func Find(dirs home.Dirs, id string) (Record, error) {
 	all, err := List(dirs)
 	if err != nil {
 		return Record{}, err
+	}
+	// Only those that failed share a name with another.
+	named := slices.DeleteFunc(slices.Clone(all), func(r Record) bool { return id == "" || !strings.EqualFold(r.Name, id) })
+	if i := slices.IndexFunc(named, func(r Record) bool { return r.State != sandbox.StateFailed }); i >= 0 {
+		return named[i], nil
+	} else if len(named) > 0 {
+		return named[len(named)-1], nil
 	}
 	all = slices.DeleteFunc(all, func(r Record) bool { return id == "" || !strings.HasPrefix(r.ID, id) })
 	switch len(all) {

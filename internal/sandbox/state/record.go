@@ -34,6 +34,10 @@ type Record struct {
 	VM     vmm.Spec `json:"vm"`
 	// Capabilities are what its supervisor can pass on to the agent, and do itself.
 	Capabilities []string `json:"capabilities,omitempty"`
+	// LazyTemplate names its template by digest, if that is served on demand.
+	LazyTemplate string `json:"lazyTemplate,omitempty"`
+	// Volume names the state volume of a paused sandbox.
+	Volume string `json:"volume,omitempty"`
 }
 
 // stored is a Record under the keys that every release reads.
@@ -112,7 +116,7 @@ func (r Record) End(dirs home.Dirs) error {
 
 // keep writes over the reserve, so it needs no new block.
 func (r Record) keep(dirs home.Dirs) error {
-	r.State, r.Ports = sandbox.StateFailed, nil
+	r.State, r.Ports, r.Allow = sandbox.StateFailed, nil, nil
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err

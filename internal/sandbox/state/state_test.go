@@ -46,7 +46,7 @@ func TestARecordSurvivesADiskThatSomethingElseFilled(t *testing.T) {
 		t.Skip("no disk can be filled here")
 	}
 	dirs := home.Dirs{Data: disk.Dir, Cache: disk.Dir + "/cache"}
-	dir, err := state.Create(dirs)
+	dir, err := state.Create(dirs, "")
 	storetest.Check(t, err)
 	defer dir.Close()
 	r := state.Record{Dir: dir.Name(), Info: sandbox.Info{ID: filepath.Base(dir.Name())}}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -16,6 +17,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/procuse"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
@@ -107,6 +110,18 @@ func (v *fakeVM) Console() *printable.Tail                      { return &v.cons
 func (v *fakeVM) Explain(err error) error                       { return err }
 func (v *fakeVM) OutOfMemory() bool                             { return v.oom }
 
+func (v *fakeVM) Use() (procuse.Use, error) { return procuse.Use{}, nil }
+
+func (v *fakeVM) Describe(p snapshotfmt.Platform) (snapshotfmt.Platform, error) { return p, nil }
+
+func (v *fakeVM) Freeze(ctx context.Context) (frozenMachine, error) { return v, v.do(ctx, "freeze") }
+func (v *fakeVM) Thaw(context.Context) error                        { return v.do(context.Background(), "thaw") }
+func (v *fakeVM) Changed(context.Context) ([]sparse.Range, error)   { return nil, nil }
+
+func (v *fakeVM) Save(ctx context.Context, pages, state string) error {
+	return errors.Join(v.do(ctx, "save"), os.WriteFile(pages, nil, 0o600), os.WriteFile(state, nil, 0o600))
+}
+
 func (v *fakeVM) Err() error {
 	select {
 	case <-v.ended:
@@ -135,7 +150,7 @@ func withRig(t *testing.T, test func(r *rig)) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		dir, err := state.Create(dirs)
+		dir, err := state.Create(dirs, "")
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -148,6 +163,14 @@ func withRig(t *testing.T, test func(r *rig)) {
 		}
 		record := state.Record{Dir: dir.Name(), Info: sandbox.Info{ID: filepath.Base(dir.Name()), State: sandbox.StateStarting}}
 		r := &rig{newSupervisor(control.Spec{Dirs: dirs, Bundle: snapshotfmt.Bundle{Config: config}}, record, vm), t, vm}
+		template := t.TempDir()
+		r.spec.Origin.Config, r.spec.TemplateFiles, r.spec.Entry = config, *snapshotfmt.BundleIn(template, config), template
+		for _, name := range config.FileNames() {
+			if r.disk, err = os.Create(filepath.Join(template, name)); err != nil {
+				t.Fatal(err)
+			}
+			defer r.disk.Close()
+		}
 		go r.run()
 		test(r)
 		r.fail(nil)

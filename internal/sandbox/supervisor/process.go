@@ -63,13 +63,21 @@ func main() int {
 		return 1
 	}
 	process.Spec, process.PID = h.VM, h.VMMPID
-	vm := realMachine{machine.Own(driver, process, nil), new(atomic.Value)}
+	vm := realMachine{machine.Own(driver, process, nil), driver, h.VMMPID, new(atomic.Value)}
 	s := newSupervisor(h.Spec, state.Record{Capabilities: control.Capabilities(), Dir: h.VM.Dir, Driver: h.VMM, VM: h.VM, Info: sandbox.Info{
 		ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: sandbox.StateStarting,
 		VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
 	}}, vm)
+	if files := h.Spec.TemplateFiles; filepath.Dir(files.Memory) != h.Spec.Entry && h.Spec.Entry != "" {
+		s.record.LazyTemplate = h.Spec.Origin.Ref
+	}
+	var noDisk error
+	s.disk, noDisk = os.Open(state.Disk(h.Spec.Dirs, h.VM.ID))
 	go s.run()
-	go s.followOwner(messages)
+	// A resume that has begun is seen through, or a kill could leave neither sandbox.
+	if h.Spec.Resume == "" || h.Tethered {
+		go s.followOwner(messages)
+	}
 	go s.followSignals()
 	go s.prefetch()
 	go s.followHost(h.VM.Dir, vm)
@@ -84,7 +92,7 @@ func main() int {
 	}
 	var chores sync.WaitGroup
 	s.ask(func(reply answer) {
-		if !s.abandon(err, reply) {
+		if !s.abandon(cmp.Or(err, noDisk), reply) {
 			s.start(&h.Watch, reply)
 		}
 	}, func(record any, err error) {
@@ -143,6 +151,9 @@ func (s *supervisor) cleanUp() {
 	select {
 	case <-time.After(quietTime):
 	case <-s.gone:
+	}
+	if s.ctx.Err() == nil {
+		s.linkTemplate()
 	}
 	_, _ = state.Sweep(s.spec.Dirs)
 	_ = scratch.Refill(s.spec.SpareDir, s.spec.Bundle.Scratch)

@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -65,12 +66,23 @@ func (s *supervisor) abandon(err error, reply answer) bool {
 
 func (s *supervisor) announce(now sandbox.State, reply answer) {
 	s.record.State = now
-	if record, err := s.publish(); !s.abandon(err, reply) {
+	record, err := s.publish()
+	if err == nil && s.spec.Resume != "" {
+		state.Forget(s.spec.Dirs, s.record.ID)
+		err = state.Unpause(s.spec.Dirs, s.record.ID)
+	}
+	if !s.abandon(err, reply) {
 		reply(record, nil)
 	}
 }
 
 func (s *supervisor) load(watch *control.Stopwatch) error {
+	// A guest that has its volume mounted may write to it as soon as it runs.
+	if !s.spec.VolumeTime.IsZero() {
+		if err := s.resources.Acquired(); err != nil {
+			return err
+		}
+	}
 	if err := s.guest.step(s.ctx, "the VMM did not load the snapshot", s.vm.Connect); err != nil {
 		return err
 	}
@@ -116,6 +128,9 @@ func (s *supervisor) claimWarm(r control.Request, reply answer) {
 // the guest may hold part of that user's files.
 func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, first func() error, reply answer) {
 	s.enter(claiming)
+	if o.OnTTL == sandbox.OnTTLPause && s.abandon(s.canSave(), reply) {
+		return
+	}
 	process := s.spec.Bundle.Config.Process
 	process.Env = slices.Concat(process.Env, o.Env)
 	var ports []sandbox.Port
@@ -133,7 +148,7 @@ func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, fir
 		}
 		go s.deliver()
 		// The hook is the author's, so it runs as the template says, whoever asks.
-		if hook := s.spec.Bundle.Config.OnRestore; hook != nil {
+		if hook := s.spec.Bundle.Config.OnRestore; hook != nil && s.spec.Resume == "" {
 			defer watch.Lap("on_restore")
 			return s.runHook(hook, process)
 		}
@@ -146,6 +161,8 @@ func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, fir
 		s.defaults = process
 		s.defaults.User, s.defaults.Workdir = cmp.Or(o.User, process.User), wire.Within(process.Workdir, o.Workdir)
 		s.record.Ports, s.record.Phases, s.record.Started = append(s.record.Ports, ports...), watch.Phases, time.Now()
+		s.options = o
+		s.record.Name, s.record.Labels, s.record.Allow, s.record.OnTTL = o.Name, o.Labels, o.Allow, o.OnTTL
 		s.expireIn(o.TTL)
 		s.announce(sandbox.StateRunning, reply)
 	})

@@ -31,6 +31,8 @@ func (s *supervisor) serve(conn wire.Conn) {
 	} else if r.Method == control.MethodTether {
 		control.Reply(m, nil, nil)
 		s.followOwner(m)
+	} else if r.Method == control.MethodSave {
+		s.ask(func(reply answer) { s.save(r.Save, func() error { return s.awaitDecision(conn, m) }, reply) }, s.replyOn(m))
 	} else {
 		s.ask(func(reply answer) { s.handle(r, reply) }, s.replyOn(m))
 	}
@@ -73,38 +75,51 @@ func (s *supervisor) handle(r control.Request, reply answer) {
 		s.atEnd = append(s.atEnd, func(err error) { reply(nil, err) })
 		s.stop(nil)
 	case s.phase == stopping:
-		s.atEnd = append(s.atEnd, func(error) { reply(nil, wire.ErrClosed) })
+		s.tooLate(reply)
+	case r.Method == control.MethodStats:
+		var stats sandbox.Stats
+		s.aside(func() (err error) { stats, err = s.stats(); return err }, func(err error) { reply(stats, err) })
+	case s.pausing: // a pause keeps what was set when it began
+		s.queued = append(s.queued, func() { s.handle(r, reply) })
 	case r.Method == control.MethodClaim:
 		s.claimWarm(r, reply)
 	case r.Method == control.MethodTTL:
-		s.expireIn(r.TTL)
-		reply(s.publish())
+		s.update(sandbox.Update{TTL: &r.TTL}, reply)
 	case r.Method == control.MethodForward:
-		s.aside(func() (err error) { r.Port, err = s.resources.Forward(s.ctx, r.Port); return err }, func(err error) {
-			if err != nil {
-				reply(nil, err)
-				return
-			}
-			s.record.Ports = append(s.record.Ports, r.Port)
-			reply(s.publish())
-		})
+		s.update(sandbox.Update{Ports: []sandbox.Port{r.Port}}, reply)
+	case r.Method == control.MethodUpdate:
+		s.update(r.Update, reply)
 	default:
 		reply(nil, fmt.Errorf("this sandbox was started by an older release, which cannot do %q", r.Method))
+	}
+}
+
+// tooLate answers when the sandbox has ended, and its record can say why.
+func (s *supervisor) tooLate(reply answer) {
+	s.atEnd = append(s.atEnd, func(error) { reply(nil, wire.ErrClosed) })
+}
+
+func (s *supervisor) notReady() error {
+	return errkind.Mark(fmt.Errorf("the sandbox is %s, and takes no commands yet", s.record.State), errkind.ErrConflict)
+}
+
+func (s *supervisor) admit(reply answer) {
+	switch {
+	case s.phase == stopping:
+		s.tooLate(reply)
+	case s.record.State != sandbox.StateRunning:
+		reply(nil, s.notReady())
+	case s.frozen:
+		s.held = append(s.held, func() { s.admit(reply) })
+	default:
+		reply(s.defaults, nil)
 	}
 }
 
 // awaitCommands returns the defaults of commands, once the guest can take them.
 func (s *supervisor) awaitCommands() (defaults snapshotfmt.Process, err error) {
 	err = wire.ErrClosed
-	s.ask(func(reply answer) {
-		if s.phase == stopping {
-			s.atEnd = append(s.atEnd, func(error) { reply(nil, wire.ErrClosed) })
-		} else if s.record.State != sandbox.StateRunning {
-			reply(nil, errkind.Mark(fmt.Errorf("the sandbox is %s, and takes no commands yet", s.record.State), errkind.ErrConflict))
-		} else {
-			reply(s.defaults, nil)
-		}
-	}, func(result any, refusal error) {
+	s.ask(s.admit, func(result any, refusal error) {
 		if err = refusal; err == nil {
 			defaults = result.(snapshotfmt.Process)
 		}

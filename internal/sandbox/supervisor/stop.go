@@ -20,6 +20,8 @@ import (
 // stopGrace is the part of the flush's time that a program gets after its stop signal.
 const stopGrace = 10 * time.Second
 
+const pauseRetry = 30 * time.Second
+
 // errAsked is the end of a sandbox that did not fail.
 var errAsked = errors.New("the sandbox was stopped")
 
@@ -28,10 +30,37 @@ func (s *supervisor) expireIn(ttl time.Duration) {
 	if s.expiry != nil {
 		s.expiry.Stop()
 	}
-	s.record.Expires = time.Time{}
+	s.record.Expires, s.options.TTL = time.Time{}, ttl
 	if ttl > 0 {
 		s.record.Expires = time.Now().Add(ttl)
-		s.expiry = time.AfterFunc(ttl, func() { s.fail(ending{fmt.Errorf("its time-to-live of %v ran out", ttl), sandbox.CauseTTL}) })
+		s.expireAfter(ttl)
+	}
+}
+
+func (s *supervisor) expireAfter(wait time.Duration) {
+	deadline := s.record.Expires
+	s.expiry = time.AfterFunc(wait, func() { s.post(func() { s.expire(deadline) }) })
+}
+
+// expire does nothing if the deadline has been moved since. A pause that the host
+// cannot write is tried again; one that the guest prevents becomes a stop.
+func (s *supervisor) expire(deadline time.Time) {
+	over := fmt.Errorf("its time-to-live of %v ran out", s.options.TTL)
+	switch {
+	case s.phase == stopping || !deadline.Equal(s.record.Expires):
+	case s.record.OnTTL != sandbox.OnTTLPause:
+		s.stop(ending{over, sandbox.CauseTTL})
+	case s.phase == saving:
+		s.queued = append(s.queued, func() { s.expire(deadline) })
+	default:
+		s.save(control.Save{Pause: true}, func() error { return nil }, func(_ any, err error) {
+			if errors.Is(err, errUncooperative) || errors.Is(err, sandbox.ErrRefused) {
+				s.stop(ending{fmt.Errorf("%w, and it could not be paused: %w", over, err), sandbox.CauseTTL})
+			} else if err != nil && s.phase != stopping && deadline.Equal(s.record.Expires) {
+				s.resources.Log.Warn(fmt.Sprintf("%v, and pausing it will be tried again in %v", over, pauseRetry), "error", err)
+				s.expireAfter(pauseRetry)
+			}
+		})
 	}
 }
 
@@ -60,6 +89,8 @@ func (s *supervisor) stop(failure error) {
 	s.enter(stopping)
 	s.failure = failure
 	s.cancel()
+	flushQueue(&s.queued)
+	flushQueue(&s.held)
 	flushed := make(chan error, 1)
 	go func() {
 		s.asides.Wait()
@@ -86,7 +117,7 @@ func (s *supervisor) flush(ctx context.Context, done chan<- error) {
 	if s.record.State == sandbox.StateRunning && slices.Contains(config.Agent.Capabilities, wire.CapFlushSignal) {
 		signal, _ = guest.ParseSignal(config.Process.StopSignal) // most images have none
 	}
-	if !s.hasState && signal == 0 || s.vm.Err() != nil {
+	if !s.hasState && signal == 0 || s.paused || s.vm.Err() != nil {
 		done <- nil
 		return
 	}
@@ -97,7 +128,7 @@ func (s *supervisor) flush(ctx context.Context, done chan<- error) {
 // listed for as long as it runs.
 func (s *supervisor) finish(unflushed, err error) {
 	s.resources.Close()
-	if s.failure != nil && s.record.State != sandbox.StateStarting {
+	if s.failure != nil && s.record.State != sandbox.StateStarting && !s.paused {
 		s.record.Cause, s.record.Reason = causeOf(s.failure), s.mask(s.failure.Error())
 	}
 	if unflushed != nil && s.hasState {

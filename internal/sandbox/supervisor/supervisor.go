@@ -10,6 +10,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/provision"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -31,6 +33,7 @@ const (
 	warm     phase = "warm"
 	claiming phase = "claiming"
 	running  phase = "running"
+	saving   phase = "saving"
 	stopping phase = "stopping"
 	ended    phase = "ended"
 )
@@ -39,7 +42,8 @@ var transitions = map[phase][]phase{
 	starting: {warm, claiming, stopping},
 	warm:     {claiming, stopping},
 	claiming: {running, stopping},
-	running:  {stopping},
+	running:  {saving, stopping},
+	saving:   {running, stopping},
 	stopping: {ended},
 }
 
@@ -51,6 +55,9 @@ type supervisor struct {
 	vm        virtualMachine
 	guest     agent
 	resources *provision.Resources
+	dir       string
+	// disk is the writable disk, whose name goes if the cache is deleted.
+	disk *os.File
 
 	events          chan func()
 	asides, replies sync.WaitGroup
@@ -68,6 +75,12 @@ type supervisor struct {
 	defaults snapshotfmt.Process
 	expiry   *time.Timer
 	hasState bool
+	// options are the claim's, with the last time-to-live that was set.
+	options sandbox.StartOptions
+	// queued are the captures that wait for the one under way, and held the
+	// commands that wait for the guest to run again, if it is frozen.
+	queued, held            []func()
+	frozen, pausing, paused bool
 	// failure is why it stops, or nil if it was asked to.
 	failure error
 	// atEnd are told whether the end was clean.
@@ -76,14 +89,14 @@ type supervisor struct {
 
 func newSupervisor(spec control.Spec, record state.Record, vm virtualMachine) *supervisor {
 	s := &supervisor{
-		spec: spec, vm: vm, record: record, phase: starting,
+		spec: spec, vm: vm, dir: record.Dir, record: record, phase: starting,
 		events: make(chan func()), provisioned: make(chan struct{}), gone: make(chan struct{}),
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.guest = agent{vm, guest.NewClient(s.open), s}
 	// What is logged joins the console, so `sbxpull logs` shows it.
 	log := logging.New(log.New(vm.Console(), "supervisor: ", 0).Printf)
-	s.resources = &provision.Resources{Dirs: spec.Dirs, ID: record.ID, Config: spec.Bundle.Config, Guest: s.guest, Log: log}
+	s.resources = &provision.Resources{Dirs: spec.Dirs, ID: record.ID, Config: spec.Bundle.Config, Guest: s.guest, Log: log, VolumeTime: spec.VolumeTime}
 	return s
 }
 
@@ -119,6 +132,15 @@ func (s *supervisor) enter(next phase) {
 		panic(fmt.Sprintf("a sandbox cannot go from %s to %s", s.phase, next))
 	}
 	s.phase = next
+}
+
+// flushQueue runs the events that were put off. Each looks at the phase again.
+func flushQueue(queue *[]func()) {
+	events := *queue
+	*queue = nil
+	for _, event := range events {
+		event()
+	}
 }
 
 // publish writes the record where listings read it, and returns a copy.
