@@ -41,7 +41,7 @@ e2e: images build
 
 # The same suite on a real Firecracker. The lab exits with 77, and says why, if there is none.
 lab: images
-lab-core: LAB_TESTS = ^Test(Run|Ports|ProjectIsReadOnly|LazyStartServesPagesAndThenFills|PoolInTheCallersProcess)$$
+lab-core: LAB_TESTS = ^Test(Run|ForkPauseAndMove|Ports|ProjectIsReadOnly|LazyStartServesPagesAndThenFills|PoolInTheCallersProcess)$$
 lab lab-core: tools build
 	scripts/test-firecracker || [ $$? = 77 ]
 	go test -c -o bin/e2e.test ./e2e

@@ -36,6 +36,10 @@ func starting(b *testing.B, args []string, then ...string) func() time.Duration 
 // stopAndSettle waits for the supervisor too, which replaces a spare disk before it ends.
 func stopAndSettle(b *testing.B, id string) {
 	run(b, tool(benchHome, "sbxpull", "stop", id))
+	awaitSupervisor(b, id)
+}
+
+func awaitSupervisor(b *testing.B, id string) {
 	for shell(b, `grep -las "^sbx-supervisor.$1" /proc/[0-9]*/cmdline || true`, id) != "" {
 		time.Sleep(20 * time.Millisecond)
 	}

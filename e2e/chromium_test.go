@@ -11,8 +11,13 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/chromedp/cdproto/target"
+
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 
 	"github.com/chromedp/cdproto/cdp"
 	"github.com/chromedp/cdproto/css"
@@ -41,7 +46,7 @@ func chromiumRef(t *testing.T) string {
 }
 
 const scriptsPage = `<!doctype html><meta charset="utf-8"><title>Scripts</title><body style="font: 64px sans-serif">
-<p id="japanese" lang="ja">日本語のページ</p><p id="arabic" lang="ar">صفحة عربية</p><p id="emoji">🦊🌍🚀</p>`
+<p id="japanese" lang="ja">日本語のページ</p><p id="arabic" lang="ar">صفحة عربية</p><p id="emoji">🦊🌍🚀</p><input id="field">`
 
 // pageServer serves scriptsPage, and returns its address as a guest names it.
 func pageServer(t *testing.T) string {
@@ -194,7 +199,50 @@ func TestChromium(t *testing.T) {
 		}
 	})
 	n.ok("sbxpull", "stop", b.id)
-	loadInClones(n, ref, server, 2)
+	loadInClones(n, ref, server, 1)
+}
+
+// typedText asks a browser that is already open what its page's field holds.
+func (n *node) typedText(id string) string {
+	t := n.t
+	t.Helper()
+	n.ok("sbxpull", "update", id, "-p", "0:9222")
+	b := browser{address: n.info(id).Ports[0].Address}
+	var pages []struct{ ID, Title string }
+	var version struct{ WebSocketDebuggerURL string }
+	for path, into := range map[string]any{"/json/list": &pages, "/json/version": &version} {
+		_, body := b.get(t, path, "")
+		must(t, json.Unmarshal([]byte(body), into))
+	}
+	page := slices.IndexFunc(pages, func(p struct{ ID, Title string }) bool { return p.Title == "Scripts" })
+	if page < 0 {
+		t.Fatalf("its pages: %v", pages)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, disconnect := remote.NewAllocator(ctx, version.WebSocketDebuggerURL, remote.WithDialTimeout(patience))
+	tab, closeTab := chromedp.NewContext(ctx, chromedp.WithTargetID(target.ID(pages[page].ID)))
+	t.Cleanup(func() { cancel(); closeTab(); disconnect() })
+	return must1(chromedp.Run(tab, chromedp.Value("#field")))(t)
+}
+
+func TestChromiumIsForkedAndMovedWithItsPage(t *testing.T) {
+	t.Parallel()
+	ref, n, s3 := chromiumRef(t), newNode(t), sharedS3(t)
+	n.env = testserver.S3Env(s3.URL)
+	b := openPage(n, ref, pageServer(t))
+	must(t, chromedp.Do(b.tab, chromedp.SendKeys("#field", "typed")))
+	forks := strings.Fields(n.id("fork", b.id, "--count", "3"))
+	assertEqual(t, "the source", must1(chromedp.Run(b.tab, chromedp.Value("#field")))(t), "typed")
+	n.ok("sbxpull", "stop", b.id)
+	for i, fork := range forks {
+		if assertEqual(t, "a fork", n.typedText(fork), "typed"); i < 2 {
+			n.ok("sbxpull", "stop", fork)
+		}
+	}
+	n.ok("sbxpull", "pause", forks[2], "--push", s3.Ref("browser:paused"))
+	other := newNode(t)
+	other.env = n.env
+	assertEqual(t, "on another host", other.typedText(other.id("resume", s3.Ref("browser:paused"))), "typed")
 }
 
 func TestChromiumWithoutUserNamespacesShowsItsOwnError(t *testing.T) {

@@ -32,6 +32,13 @@ func (n *node) id(args ...string) string {
 	return strings.TrimSpace(n.ok("sbxpull", args...).stdout)
 }
 
+// sharedS3 is testserver.S3 for a parallel test, whose nodes alone get its variables.
+func sharedS3(t *testing.T) *testserver.S3Server { return testserver.S3(keepsEnv{t}) }
+
+type keepsEnv struct{ testing.TB }
+
+func (keepsEnv) Setenv(string, string) {}
+
 // typeInto stands in for a browser: a process that has a text only in its memory.
 func (n *node) typeInto(id, text string) {
 	n.t.Helper()
@@ -43,7 +50,7 @@ const readTyped = "echo >/tmp/ask; cat /tmp/answer"
 
 func TestForkPauseAndMove(t *testing.T) {
 	t.Parallel()
-	n, ref, s3, key := newNode(t), busybox.ref(t), testserver.S3(t), filepath.Join(t.TempDir(), "key")
+	n, ref, s3, key := newNode(t), busybox.ref(t), sharedS3(t), filepath.Join(t.TempDir(), "key")
 	n.env = testserver.S3Env(s3.URL)
 	id := n.start(ref, "--name", "work", "--label", "job=7", "-e", "A=1").ID
 	n.typeInto("work", "hello")
@@ -180,7 +187,7 @@ func TestALazySandboxMovesThroughEveryKindOfStore(t *testing.T) {
 	id := n.start(busybox.ref(t), "--lazy", "--no-fill").ID
 	n.typeInto(id, "hello")
 	assertEqual(t, "a fork", n.sh(n.id("fork", id), readTyped), "hello")
-	s3 := testserver.S3(t)
+	s3 := sharedS3(t)
 	n.env = testserver.S3Env(s3.URL)
 	for _, ref := range []string{testserver.Registry(t).Ref("moved:1"), s3.Ref("moved:1"), "file://" + t.TempDir() + "/moved:1"} {
 		n.ok("sbxpull", "pause", id, "--push", ref)
@@ -197,7 +204,7 @@ func TestACaptureThatIsCutShort(t *testing.T) { cutCapturesShort(t, 6) }
 func cutCapturesShort(t *testing.T, kills int) {
 	t.Parallel()
 	skipInLab(t, "the driver's own tests fail captures there")
-	n, s3 := newNode(t), testserver.S3(t)
+	n, s3 := newNode(t), sharedS3(t)
 	proxy := testserver.Proxy(t, s3.URL)
 	n.env = testserver.S3Env(proxy.URL)
 	small := os.MkdirAll(n.dirs.Data, 0o700) == nil && unix.Mount("tmpfs", n.dirs.Data, "tmpfs", 0, "size=256m") == nil

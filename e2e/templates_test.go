@@ -1,7 +1,10 @@
 package e2e
 
 import (
+	"cmp"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -27,7 +30,12 @@ func (s *sharedTemplate) ref(t *testing.T) string {
 	t.Helper()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	ref := "file://" + sharedDir + "/store/" + s.name + ":latest"
+	// With $SBX_TEST_STORE, runs share their templates. Empty it when the agent changes.
+	store := filepath.Join(cmp.Or(os.Getenv("SBX_TEST_STORE"), sharedDir+"/store"), s.name)
+	ref := "file://" + store + ":latest"
+	if _, err := os.Stat(store + "/index.json"); err == nil && !s.tried {
+		s.tried, s.built = true, true
+	}
 	if !s.tried {
 		dir, flags := s.recipe(t) // it may skip
 		s.tried = true

@@ -80,7 +80,7 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 		return err
 	}
 	lease, err := h.cache.Acquire(ctx, parsed, opts)
-	if err == nil {
+	if err == nil && driver != nil { // an export needs none
 		if caution := platform.Caution(driver.Info()); caution != nil {
 			h.log.Warn(caution.Error())
 		}

@@ -66,8 +66,11 @@ func FindPaused(dirs home.Dirs, id string) (Record, error) {
 func ListPaused(dirs home.Dirs) (all []Record, _ error) {
 	entries, err := readDir(dirs.Paused())
 	for _, entry := range entries {
+		if !wire.IsID(entry.Name()) { // a lock
+			continue
+		}
 		r, unread := FindPaused(dirs, entry.Name())
-		if err = cmp.Or(err, unreadable(unread)); wire.IsID(entry.Name()) && !errors.Is(unread, fs.ErrNotExist) {
+		if err = cmp.Or(err, unreadable(unread)); !errors.Is(unread, fs.ErrNotExist) {
 			r.ID, r.State = entry.Name(), sandbox.StatePaused
 			all = append(all, r)
 		}
