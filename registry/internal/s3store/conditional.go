@@ -42,7 +42,7 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 	if !expect.Checked {
 		return put("", "")
 	}
-	header, value := ifNoneMatch, "*"
+	header := ifNoneMatch
 	if expect.Digest != "" {
 		header = ifMatch
 	}
@@ -51,6 +51,7 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 	}
 	unquoted := s.conditions.unquoted.Load()
 	for refusedETag := ""; ; {
+		var value string
 		etag, err := s.checkTag(ctx, tag, m, expect)
 		switch {
 		case err != nil:
