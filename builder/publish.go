@@ -40,7 +40,7 @@ func (b *build) pack(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		template, err := snapshotfmt.Pack(ctx, b.bundle, staging, snapshotfmt.PackOptions{Hot: b.hot, Base: base, Inventory: b.inventory})
+		template, err := snapshotfmt.Pack(ctx, b.bundle, staging, snapshotfmt.PackOptions{Hot: b.hot, Dormant: b.kernel.LibrarySize, Base: base, Inventory: b.inventory})
 		if err != nil {
 			return err
 		}

@@ -15,6 +15,9 @@ import (
 type PackOptions struct {
 	// Hot is stored together, after the vmstate and the scratch disk.
 	Hot HotSet
+	// Dormant is how many bytes of the bundle most clones never read. They do not
+	// add to what is stored beside Hot on a guess, which is a share of the rest.
+	Dormant int64
 	// Base has packs to refer to, in place of storing their pages again.
 	Base *Base
 	// Inventory lists what the root filesystem holds.
@@ -52,6 +55,7 @@ func Pack(ctx context.Context, bundle *Bundle, sink Sink, opts PackOptions) (*Pa
 		return nil, err
 	}
 	plan := newPlan(p.files)
+	plan.dormant = int(opts.Dormant / PageSize)
 	plan.markHot(withRestoreFiles(opts.Hot))
 	plan.nearby = plan.chooseNearby(opts.Hot)
 	plan.markHot(plan.nearby)

@@ -16,6 +16,8 @@ type plan struct {
 	// hot lists the hot contents in order of first use.
 	hot    []uint32
 	nearby HotSet
+	// dormant pages do not count towards nearbyShare.
+	dormant int
 }
 
 // content is one distinct page.
@@ -86,7 +88,7 @@ const nearbyShare = 0.04
 // such page would cost a cold start a round trip.
 func (p *plan) chooseNearby(hot HotSet) HotSet {
 	for block := int64(64); block > 1; block /= 2 {
-		if nearby, pages := p.neighbours(hot, block); float64(pages) <= nearbyShare*float64(len(p.contents)) {
+		if nearby, pages := p.neighbours(hot, block); float64(pages) <= nearbyShare*float64(len(p.contents)-p.dormant) {
 			return nearby
 		}
 	}
