@@ -35,7 +35,8 @@ func TestAGuestIsAnOrdinaryMachine(t *testing.T) {
 	t.Run("a port is reached on any address", func(t *testing.T) {
 		n.in(t).sh(id, "httpd -p 192.0.2.2:82 -h /srv; httpd -p 127.0.0.9:83 -h /srv; httpd -p '[::1]:84' -h /srv")
 		for _, port := range info.Ports {
-			reply := must1(http.Get("http://" + port.Address))(t)
+			reply, err := http.Get("http://" + port.Address)
+			must(t, err)
 			assertEqual(t, "reply", string(must1(io.ReadAll(reply.Body))(t)), "served\n")
 			reply.Body.Close()
 		}

@@ -162,7 +162,8 @@ func testLargeFile(t *testing.T, n *node, s *client.Sandbox) {
 	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
 		return unixsock.Dial(n.dirs.DaemonSocket())
 	}}
-	reply := must1(transport.RoundTrip(request))(t)
+	reply, err := transport.RoundTrip(request)
+	must(t, err)
 	defer reply.Body.Close()
 	assertEqual(t, "status", reply.StatusCode, http.StatusNoContent)
 	received.Write(must1(s.ReadFile(ctx, "large", size))(t))

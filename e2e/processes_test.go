@@ -3,6 +3,7 @@ package e2e
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/host/client"
 )
 
 // sandboxAPI is what host.Sandbox and client.Sandbox both do.
@@ -44,6 +46,7 @@ func TestProcessesAndFiles(t *testing.T) {
 	}
 	t.Run("commands for processes", func(t *testing.T) { testProcessCommands(t, n.in(t), claimed.ID()) })
 	t.Run("commands for files", func(t *testing.T) { testFileCommands(t, n.in(t), claimed.ID()) })
+	t.Run("in a fork", func(t *testing.T) { testProcessesInAFork(t, n.in(t), claimed) })
 	t.Run("a file past 64 MiB", func(t *testing.T) { testLargeFile(t, n.in(t), claimed) })
 	t.Run("a kill for lack of memory", func(t *testing.T) { testMemoryBlame(t, n.in(t), claimed.ID()) })
 }
@@ -202,6 +205,33 @@ func testProcessCommands(t *testing.T, n *node, id string) {
 	assertEqual(t, "not found", n.fails("PATH", "sbxpull", "exec", "-d", id, "--", "nothing").code, 127)
 	assertEqual(t, "too slow", n.fails("timed out", "sbxpull", "exec", "--timeout", "200ms", id, "--", "sleep", "999").code, 124)
 	n.ok("sbxpull", "exec", "--timeout", "1h", id, "--", "true")
+}
+
+func testProcessesInAFork(t *testing.T, n *node, source *client.Sandbox) {
+	detached := script("echo before; cat")
+	detached.OpenStdin = true
+	pid := must1(source.Spawn(t.Context(), detached))(t)
+	awaitOutput(t, source, pid, "before")
+	started, ended := make(chan int, 1), make(chan host.Exit, 1)
+	go func() {
+		exit, _ := source.Exec(t.Context(), host.Command{Argv: []string{"sleep", "777"}, Started: func(pid int) { started <- pid }})
+		close(started)
+		ended <- exit
+	}()
+	attached := <-started
+
+	fork := must1(n.host().Sandbox(strings.TrimSpace(n.ok("sbxpull", "fork", source.ID()).stdout)))(t)
+	eventually(t, "the attached command has died in the fork", func() bool {
+		_, err := fork.Stat(t.Context(), fmt.Sprint("/proc/", attached), host.Access{})
+		return errors.Is(err, fs.ErrNotExist)
+	})
+	for name, s := range map[string]sandboxAPI{"fork": fork, "source": source} {
+		must(t, s.Control(t.Context(), pid, host.Control{Input: []byte(name), EndInput: true}))
+		output, _ := replay(t, s, pid)
+		assertEqual(t, "the detached command's output", output, "before\n"+name+"|")
+	}
+	must(t, source.Control(t.Context(), attached, host.Control{Signal: syscall.SIGTERM}))
+	assertEqual(t, "the attached command in the source", <-ended, host.Exit{Code: 143, Signal: 15})
 }
 
 func testMemoryBlame(t *testing.T, n *node, id string) {

@@ -77,7 +77,7 @@ func attachWithInput(ctx context.Context, s *host.Sandbox, pid int, a sandbox.At
 	return exit, err
 }
 
-var errEscape = errors.New("Ctrl-] was typed")
+var errEscape = errors.New("the escape key was typed")
 
 type untilEscape struct{ io.Reader }
 

@@ -79,7 +79,7 @@ func sendContent(m *wire.Messages, content io.Reader) error {
 	if err == nil && buffered.Flush() == nil {
 		_ = m.Send(wire.KindEnd, nil)
 	} else if _, streamErr := buffered.Write(nil); streamErr != nil {
-		return nil // the agent's reply says why
+		return nil //nolint:nilerr // the agent's reply says why
 	}
 	return err
 }

@@ -32,6 +32,10 @@ func (t *Table) Exec(m *wire.Messages, e *wire.Exec) (wire.Record, error) {
 	go t.supervise(p, status)
 	exit, err := t.follow(m, p)
 	if err != nil && !e.Detach {
+		// It leaves the table now, so that a fork never lists what is only dying there.
+		t.mu.Lock()
+		t.drop(p)
+		t.mu.Unlock()
 		t.children.signal(p.child, unix.SIGKILL, true)
 	}
 	return exit, err
