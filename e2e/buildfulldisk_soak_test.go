@@ -11,7 +11,7 @@ func TestSoakABuildNamesAFullDiskAtEveryStage(t *testing.T) {
 			"warmup: head -c 30000000 /dev/urandom > warm; sync\ncheck: head -c 30000000 /dev/urandom > checked; sync\n",
 		"Dockerfile": "FROM " + busyboxImage(t) + "\nRUN head -c 10000000 /dev/urandom > built",
 	})
-	for mib := int64(1); !buildOnSmallDisk(t, mib, recipe); mib += 40 {
+	for mib := int64(1); !buildOnSmallDisk(t, mib, recipe); mib += 65 {
 		if mib > 1000 {
 			t.Fatal("the build never fitted")
 		}

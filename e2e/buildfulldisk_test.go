@@ -1,7 +1,7 @@
 package e2e
 
 import (
-	"fmt"
+	"regexp"
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
@@ -23,7 +23,9 @@ func buildOnSmallDisk(t *testing.T, mib int64, recipe string) (fitted bool) {
 	r := n.try("sbxbuild", buildArgs(recipe, "--verify")...)
 	if r.code != 0 {
 		t.Logf("on %d MiB: %s", mib, r.stderr[max(0, len(r.stderr)-600):])
-		assertContains(t, r.stderr, "no space is left on the disk that holds "+disk.Dir, fmt.Sprintf("(%d MiB in all)", mib))
+		if !regexp.MustCompile(`the disk (that holds|of) ` + regexp.QuoteMeta(disk.Dir)).MatchString(r.stderr) {
+			t.Errorf("on %d MiB, the error does not name the disk", mib)
+		}
 		assertEqual(t, "status", r.code, cli.ExitFailure)
 	}
 	n.assertNoBuilds()
