@@ -56,6 +56,7 @@ soak: soak-host fuzz soak-race soak-lab
 soak-host: images
 	scripts/install-tools soak
 	scripts/base-image services
+	scripts/base-image clients
 	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
 
 # Supervisors and page servers have no terminal, so their reports go to files.

@@ -7,6 +7,7 @@ type (
 	StartOptions    = sandbox.StartOptions
 	Port            = sandbox.Port
 	Secret          = sandbox.Secret
+	Injection       = sandbox.Injection
 	SandboxInfo     = sandbox.Info
 	State           = sandbox.State
 	Phase           = sandbox.Phase

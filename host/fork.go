@@ -28,7 +28,7 @@ import (
 //
 // Each clone has a new identity, runs on_restore, and outlives its parent. It keeps
 // the parent's variables, labels, allowlist, project and deadline, under what opts
-// sets, and has no port, secret or name but those in opts.
+// sets, and has no port, secret, injection or name but those in opts.
 func (s *Sandbox) Fork(ctx context.Context, count int, opts StartOptions) ([]*Sandbox, error) {
 	began := time.Now()
 	opts, err := opts.Bind()
@@ -86,6 +86,9 @@ func (s *Sandbox) Fork(ctx context.Context, count int, opts StartOptions) ([]*Sa
 func over(kept, opts StartOptions) StartOptions {
 	if opts.Allow == nil {
 		opts.Allow = kept.Allow
+	}
+	if opts.Inject == nil {
+		opts.Inject = kept.Inject
 	}
 	if opts.Ports == nil {
 		opts.Ports = kept.Ports
@@ -158,6 +161,7 @@ func (p *parent) start(ctx context.Context, from SandboxInfo, spec launch.Spec) 
 	defer memory.Close()
 	spec.Dirs, spec.Executable, spec.Template, spec.Digest = p.host.dirs, p.host.supervisor, from.Template, from.Digest
 	spec.Parent, spec.Origin, spec.Bundle = p.Capture, p.Template, p.Bundle()
+	spec.Authorities = p.Authorities
 	spec.Bundle.Memory, spec.Bundle.Rootfs = memory.Path, template.Bundle.Rootfs
 	if spec.Hold, spec.Watch = template.Hold, cmp.Or(memory.Watch, template.Watch); template.Hold != nil {
 		spec.TemplateFiles, spec.Entry = template.Bundle, template.Dir

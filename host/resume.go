@@ -24,7 +24,7 @@ import (
 // Resuming one that runs returns it as it is.
 //
 // what is the id or name of a sandbox on this host, which keeps its allowlist, ports
-// and time-to-live and fetches its secrets anew, under what opts sets. Otherwise it
+// and time-to-live and fetches its secrets and injected values anew, under what opts sets. Otherwise it
 // is a reference to one that a pause stored, which gets only what opts grants.
 func (h *Host) Resume(ctx context.Context, what string, opts StartOptions) (*Sandbox, error) {
 	began := time.Now()
@@ -86,7 +86,7 @@ func (h *Host) resumeLocal(ctx context.Context, id string, spec launch.Spec) (*S
 		return nil, fmt.Errorf("%w: it has the state volume %s mounted, and cannot take another", ErrInvalidOption, c.Options.State)
 	}
 	if spec.Options, err = over(c.Options, spec.Options).Bind(); err != nil {
-		return nil, fmt.Errorf("%w (a secret is fetched anew, and --secret gives it another source)", err)
+		return nil, fmt.Errorf("%w (a secret is fetched anew, and --secret or --inject gives it another source)", err)
 	}
 	parent, err := h.openParent(ctx, c)
 	if err != nil {

@@ -51,7 +51,7 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 	return s.inner.SetTTL(ctx, ttl)
 }
 
-// Update changes the sandbox's time-to-live, allowlist and ports while it runs.
+// Update changes the sandbox's time-to-live, allowlist, ports and injections while it runs.
 func (s *Sandbox) Update(ctx context.Context, u Update) error {
 	u, err := u.Bind()
 	if err != nil {

@@ -38,6 +38,9 @@ type StartOptions struct {
 	// AuditLog is a file for network decisions, in place of the host's own log.
 	AuditLog string   `json:"auditLog,omitempty"`
 	Secrets  []Secret `json:"secrets,omitempty"`
+	// Inject sets headers on requests, with values that the guest never has. For a
+	// resume, nil keeps what the sandbox had.
+	Inject []Injection `json:"inject,omitzero"`
 
 	// Project is a directory to show at /project, read-only. ProjectWritable puts
 	// a throwaway layer over it. The root and the home directory need AllowHome.
@@ -87,6 +90,9 @@ func (o StartOptions) Bind() (StartOptions, error) {
 			return o, errkind.Invalid(err)
 		}
 		o.Secrets[i] = Secret(bound)
+	}
+	if o.Inject, err = bindInjections(o.Inject); err != nil {
+		return o, errkind.Invalid(err)
 	}
 	return o, errkind.Invalid(errors.Join(o.checkPaths(), o.checkSize()))
 }
@@ -145,6 +151,9 @@ func (o StartOptions) checkSize() error {
 	}
 	for _, s := range o.Secrets {
 		size += len(s.Value)
+	}
+	for _, i := range o.Inject {
+		size += len(i.Prefix) + len(i.From.Value)
 	}
 	if size > maxOptions {
 		return fmt.Errorf("the variables and secrets come to %s, over the limit of %s: copy large files in after the start",

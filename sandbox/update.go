@@ -15,16 +15,18 @@ type Update struct {
 	// port or an address on the host, or else a port of the guest. Ports are opened.
 	Close []string `json:"close,omitempty"`
 	Ports []Port   `json:"ports,omitempty"`
+	// Inject, unless it is nil, replaces all injections. Empty, it ends them.
+	Inject []Injection `json:"inject,omitzero"`
 }
 
-// Bind checks the update, and fills in its ports' defaults.
+// Bind checks the update, fills in its ports' defaults, and binds its injections.
 func (u Update) Bind() (Update, error) {
-	o := StartOptions{OnTTL: u.OnTTL, Allow: u.Allow, Ports: u.Ports}
+	o := StartOptions{OnTTL: u.OnTTL, Allow: u.Allow, Ports: u.Ports, Inject: u.Inject}
 	if u.TTL != nil {
 		o.TTL = *u.TTL
 	}
 	o, err := o.Bind()
-	u.Ports = o.Ports
+	u.Ports, u.Inject = o.Ports, o.Inject
 	return u, err
 }
 

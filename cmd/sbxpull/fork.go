@@ -19,8 +19,8 @@ func newForkCommand() *cobra.Command {
 		Use:   "fork ID [--count N]",
 		Short: "Clone a sandbox as it is now, and print an id a line",
 		Long: `Clone a sandbox with its memory, disk and background processes. The clones keep its
-variables, labels, allowlist and deadline, unless flags say otherwise, and get no port
-or secret of its. The sandbox goes on, and they outlive it.`,
+variables, labels, allowlist and deadline, unless flags say otherwise, and get no port,
+secret or injection of its. The sandbox goes on, and they outlive it.`,
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
 		RunE: func(cmd *cobra.Command, args []string) error {

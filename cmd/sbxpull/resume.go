@@ -17,8 +17,8 @@ func newResumeCommand() *cobra.Command {
 		Use:   "resume ID|REF",
 		Short: "Run a paused sandbox again, and print the id that it had",
 		Long: `A sandbox that was paused on this host keeps its allowlist, ports and time-to-live,
-unless flags say otherwise, and fetches its secrets anew. One that comes from a store
-gets only what the flags grant.`,
+unless flags say otherwise, and fetches its secrets and injected values anew. One that
+comes from a store gets only what the flags grant.`,
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
 		RunE: func(cmd *cobra.Command, args []string) error {

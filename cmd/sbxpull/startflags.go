@@ -46,6 +46,7 @@ type startFlags struct {
 	processFlags
 	opts                   host.StartOptions
 	ports, secrets, labels []string
+	inject                 []string
 	noDaemon               bool
 }
 
@@ -65,6 +66,7 @@ func (s *startFlags) addGrants(cmd *cobra.Command) {
 	f.StringArrayVar(&s.opts.Allow, "allow", nil, "let the guest reach `HOST[:PORT]`, *.SUFFIX[:PORT] or a CIDR (repeatable)")
 	f.StringVar(&s.opts.AuditLog, "audit-log", "", "write network decisions to `FILE`, not to the host's log")
 	f.StringArrayVar(&s.secrets, "secret", nil, "put `id=ID,src=FILE`|env=NAME|cmd=PROGRAM[,ttl=D] at /run/secrets/ID (repeatable)")
+	f.StringArrayVar(&s.inject, "inject", nil, "set a header that the guest never sees: "+injectSyntax)
 	f.StringVar(&s.opts.Project, "project", "", "show `DIR` at /project, read-only")
 	f.BoolVar(&s.opts.ProjectWritable, "project-rw", false, "put a throwaway writable layer over the project")
 	f.BoolVar(&s.opts.AllowHome, "allow-home", false, "let the project be / or the home directory")
@@ -96,10 +98,26 @@ func (s *startFlags) options() (host.StartOptions, error) {
 		secret, e := host.ParseSecret(text)
 		opts.Secrets, err = append(opts.Secrets, secret), errors.Join(err, e)
 	}
+	if err == nil {
+		opts.Inject, err = parseInjections(s.inject)
+	}
 	if err != nil {
 		return opts, err
 	}
 	return opts.Bind() // once, since a secret may come from a pipe
+}
+
+const injectSyntax = "`host=HOST[:PORT],header=NAME`[,prefix=TEXT],env=NAME|src=FILE|cmd=PROGRAM[,ttl=D] (repeatable)"
+
+func parseInjections(flags []string) (all []host.Injection, _ error) {
+	for _, text := range flags {
+		injection, err := sandbox.ParseInjection(text)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, injection)
+	}
+	return all, nil
 }
 
 // start returns a ready sandbox: from the daemon's pool if there is one, else restored here.

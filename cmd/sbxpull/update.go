@@ -17,10 +17,11 @@ func init() { root.AddCommand(newUpdateCommand()) }
 func newUpdateCommand() *cobra.Command {
 	var update host.Update
 	var ttl time.Duration
-	var ports []string
+	var ports, inject []string
+	var noInject bool
 	cmd := &cobra.Command{
 		Use:               "update ID",
-		Short:             "Change a running sandbox's time-to-live, allowlist or ports",
+		Short:             "Change a running sandbox's time-to-live, allowlist, ports or injections",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -34,6 +35,12 @@ func newUpdateCommand() *cobra.Command {
 					return err
 				}
 				update.Ports = append(update.Ports, port)
+			}
+			var err error
+			if update.Inject, err = parseInjections(inject); err != nil {
+				return err
+			} else if noInject {
+				update.Inject = []host.Injection{}
 			}
 			s, err := findSandbox(cmd, args[0])
 			if err == nil {
@@ -54,6 +61,9 @@ func newUpdateCommand() *cobra.Command {
 	f.StringArrayVar(&update.Revoke, "revoke", nil, "take `ENTRY` off it, and reset the connections that it allowed (repeatable)")
 	f.StringArrayVarP(&ports, "publish", "p", nil, "forward `[HOST:]PORT:PORT` (repeatable)")
 	f.StringArrayVar(&update.Close, "close", nil, "stop forwarding the host's `PORT`, or else the guest's (repeatable)")
-	cmd.MarkFlagsOneRequired("ttl", "on-ttl", "allow", "revoke", "publish", "close")
+	f.StringArrayVar(&inject, "inject", nil, "replace all injections with "+injectSyntax)
+	f.BoolVar(&noInject, "no-inject", false, "end all injections")
+	cmd.MarkFlagsMutuallyExclusive("inject", "no-inject")
+	cmd.MarkFlagsOneRequired("ttl", "on-ttl", "allow", "revoke", "publish", "close", "inject", "no-inject")
 	return cmd
 }

@@ -56,9 +56,13 @@ func (s *Sandbox) SetTTL(ctx context.Context, ttl time.Duration) error {
 	return s.change(ctx, http.MethodPut, "/ttl", httpapi.TTL{TTL: (*httpapi.Duration)(&ttl)})
 }
 
-// Update changes the sandbox's time-to-live, allowlist and ports while it runs.
+// Update changes the sandbox's time-to-live, allowlist, ports and injections while it runs.
 func (s *Sandbox) Update(ctx context.Context, u sandbox.Update) error {
-	return s.change(ctx, http.MethodPatch, "", httpapi.Update{Update: u, TTL: (*httpapi.Duration)(u.TTL)})
+	u, err := u.Bind()
+	if err != nil {
+		return err
+	}
+	return s.change(ctx, http.MethodPatch, "", httpapi.NewUpdate(u))
 }
 
 // Stats returns what the sandbox uses, as its host sees it.

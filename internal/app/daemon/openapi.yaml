@@ -571,6 +571,7 @@ components:
         allow: {type: array, items: {type: string}, description: "HOST, *.SUFFIX or a CIDR, each with an optional :PORT."}
         auditLog: {type: string, description: "A file for network decisions, in place of the host's log."}
         secrets: {type: array, items: {$ref: "#/components/schemas/Secret"}}
+        inject: {type: array, items: {$ref: "#/components/schemas/Injection"}, description: A resume without it keeps what the sandbox had.}
         project: {type: string, description: "A directory to show at /project, read-only."}
         projectWritable: {type: boolean, description: Put a throwaway writable layer over the project.}
         allowHome: {type: boolean, description: Let the project be / or the home directory.}
@@ -599,6 +600,7 @@ components:
         revoke: {type: array, items: {type: string}, description: Entries to take off the allowlist.}
         allow: {type: array, items: {type: string}, description: Entries to add then.}
         close: {type: array, items: {type: string}, description: "Ports or addresses of the host, or else ports of the guest."}
+        inject: {type: array, items: {$ref: "#/components/schemas/Injection"}, description: Replaces all injections. An empty list ends them.}
         ports: {type: array, items: {$ref: "#/components/schemas/Port"}}
     Stats:
       type: object
@@ -655,6 +657,21 @@ components:
         command: {type: string, description: "Runs on the host, as the daemon's user, and with ttl again before expiry."}
         dir: {type: string, description: The command's working directory.}
         environ: {type: array, items: {type: string}, description: The command's environment. The default is the daemon's.}
+        ttl: {$ref: "#/components/schemas/Duration"}
+    Injection:
+      type: object
+      description: Sets a header on the guest's requests to one server. Give one of value, file, env and command, which are as in a Secret.
+      required: [host, header]
+      properties:
+        host: {type: string, description: "NAME or *.SUFFIX, with an optional :PORT. The default is 443."}
+        header: {type: string}
+        prefix: {type: string, description: "It goes before the value, as it is."}
+        value: {type: string}
+        file: {type: string}
+        env: {type: string}
+        command: {type: string}
+        dir: {type: string}
+        environ: {type: array, items: {type: string}}
         ttl: {$ref: "#/components/schemas/Duration"}
     Port:
       type: object

@@ -14,6 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/sandbox"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/httpapi"
 	"github.com/sbxkit/sbxkit/registry"
@@ -87,11 +88,18 @@ func checkOptions(options httpapi.Options) (host.StartOptions, error) {
 	if err != nil {
 		return opts, err
 	}
-	paths := []string{opts.Project, opts.AuditLog}
+	paths := append(sourcePaths(opts.Inject), opts.Project, opts.AuditLog)
 	for _, s := range opts.Secrets {
 		paths = append(paths, s.File, s.Dir)
 	}
 	return opts, checkPaths(paths...)
+}
+
+func sourcePaths(injections []host.Injection) (paths []string) {
+	for _, i := range injections {
+		paths = append(paths, i.From.File, i.From.Dir)
+	}
+	return paths
 }
 
 func checkPaths(paths ...string) error {
@@ -154,8 +162,11 @@ func update(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 	if err := decode(r, &request); err != nil {
 		return err
 	}
-	request.Update.TTL = (*time.Duration)(request.TTL)
-	if err := s.Update(r.Context(), request.Update); err != nil {
+	u := request.Decode()
+	if err := checkPaths(sourcePaths(u.Inject)...); err != nil {
+		return errkind.Invalid(err)
+	}
+	if err := s.Update(r.Context(), u); err != nil {
 		return err
 	}
 	return inspect(w, r, s)

@@ -19,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/inject"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -49,6 +50,8 @@ type Capture struct {
 	// Options are the grants that a fork or a resume on this host may keep.
 	Options sandbox.StartOptions `json:"options"`
 	Expires time.Time            `json:"expires,omitzero"`
+	// Authorities are the CAs that its programs trust. They are never stored with a snapshot.
+	Authorities inject.Authorities `json:"authorities,omitempty"`
 	// Secret names one whose value the guest has kept a copy of.
 	Secret string `json:"secret,omitempty"`
 	// VolumeTime is when the state volume was last written. Memory and volume are a pair.

@@ -12,9 +12,11 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
+const canInject = "inject"
+
 // Capabilities lists what this build's supervisor knows.
 func Capabilities() []string {
-	return append(wire.Capabilities(), MethodUpdate, MethodStats, MethodSave)
+	return append(wire.Capabilities(), MethodUpdate, MethodStats, MethodSave, canInject)
 }
 
 // firstRelease is what a supervisor knows that lists nothing.

@@ -165,7 +165,11 @@ func (c *Client) SetTTL(ctx context.Context, ttl time.Duration) error {
 
 // Update changes the sandbox. u is bound.
 func (c *Client) Update(ctx context.Context, u sandbox.Update) error {
-	if err := c.require(MethodUpdate); err != nil {
+	needs := []string{MethodUpdate}
+	if u.Inject != nil {
+		needs = append(needs, canInject)
+	}
+	if err := c.require(needs...); err != nil {
 		return err
 	}
 	_, err := c.update(ctx, Request{Method: MethodUpdate, Update: u})

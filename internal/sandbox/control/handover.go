@@ -10,6 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/inject"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -47,6 +48,8 @@ type Spec struct {
 	// it into the sandbox's directory, and sets Inherits.
 	Parent   *capture.Capture `json:"-"`
 	Inherits bool
+	// Authorities are Parent's.
+	Authorities inject.Authorities
 	// Resume, if set, is the id of the paused sandbox that this one continues. Its
 	// guest has the state volume mounted if VolumeTime is set.
 	Resume     string

@@ -66,9 +66,10 @@ type Claim struct {
 type Options struct {
 	sandbox.StartOptions
 	// These stand in for StartOptions' own, in forms that people can write.
-	Env     Env      `json:"env,omitempty"`
-	TTL     Duration `json:"ttl,omitempty"`
-	Secrets []Secret `json:"secrets,omitempty"`
+	Env     Env         `json:"env,omitempty"`
+	TTL     Duration    `json:"ttl,omitempty"`
+	Secrets []Secret    `json:"secrets,omitempty"`
+	Inject  []Injection `json:"inject,omitzero"`
 }
 
 // Secret is a host.Secret whose value is text unless it says otherwise.
@@ -81,7 +82,7 @@ type Secret struct {
 
 // NewOptions is the inverse of Decode.
 func NewOptions(opts sandbox.StartOptions) Options {
-	c := Options{StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL)}
+	c := Options{StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL), Inject: newInjections(opts.Inject)}
 	for _, s := range opts.Secrets {
 		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
 	}
@@ -91,6 +92,7 @@ func NewOptions(opts sandbox.StartOptions) Options {
 // Decode returns what is asked of the sandbox.
 func (c Options) Decode() (sandbox.StartOptions, error) {
 	opts := c.StartOptions
+	opts.Inject = decodeInjections(c.Inject)
 	opts.Env, opts.TTL, opts.Secrets = c.Env, time.Duration(c.TTL), nil
 	for _, s := range c.Secrets {
 		s.Secret.Value, s.Secret.TTL = s.Base64, time.Duration(s.TTL)
@@ -120,7 +122,19 @@ type Resume struct {
 // Update is a sandbox.Update whose time-to-live people can write.
 type Update struct {
 	sandbox.Update
-	TTL *Duration `json:"ttl,omitempty"`
+	TTL    *Duration   `json:"ttl,omitempty"`
+	Inject []Injection `json:"inject,omitzero"`
+}
+
+// NewUpdate is the inverse of Decode.
+func NewUpdate(u sandbox.Update) Update {
+	return Update{Update: u, TTL: (*Duration)(u.TTL), Inject: newInjections(u.Inject)}
+}
+
+// Decode returns the change that is asked for.
+func (u Update) Decode() sandbox.Update {
+	u.Update.TTL, u.Update.Inject = (*time.Duration)(u.TTL), decodeInjections(u.Inject)
+	return u.Update
 }
 
 // TTL sets a sandbox's time-to-live.

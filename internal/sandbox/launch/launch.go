@@ -143,7 +143,7 @@ func spawn(spec *Spec, vm *machine.Process, dir *os.File, exited chan<- struct{}
 // environment keeps the caller's credentials from the process that parses a
 // guest's packets. A secret's command brings its own.
 func environment() []string {
-	kept := []string{"PATH", "HOME", "LD_LIBRARY_PATH", "GORACE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
+	kept := []string{"PATH", "HOME", "LD_LIBRARY_PATH", "GORACE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"}
 	return slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		name, _, _ := strings.Cut(pair, "=")
 		return !slices.Contains(kept, strings.ToUpper(name))

@@ -26,6 +26,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/sandbox/secret"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/inject"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -36,6 +37,7 @@ type Guest interface {
 	// Attach puts a file behind the drive that has the given role.
 	Attach(ctx context.Context, role, path string) error
 	Prepare(ctx context.Context, p wire.Prepare) error
+	ReadFile(ctx context.Context, name string, limit int64) ([]byte, error)
 	ServeNetwork(config egress.Config) error
 	// Dial waits until the sandbox takes connections.
 	Dial(ctx context.Context, port int) (wire.Conn, error)
@@ -49,13 +51,15 @@ type Resources struct {
 	Config *snapshotfmt.Config
 	Guest  Guest
 	Log    *slog.Logger
-	// Secrets has every value that the guest was given.
+	// Secrets has every value that the guest was given, or that was injected for it.
 	Secrets redact.History
 	// Network changes and measures the guest's.
 	Network egress.Control
 	// VolumeTime is set if the guest has its state volume mounted already, and
 	// says when that was last written.
 	VolumeTime time.Time
+	// Jailed says that the VMM is.
+	Jailed bool
 
 	options        sandbox.StartOptions
 	acquiring      errgroup.Group
@@ -63,14 +67,22 @@ type Resources struct {
 	project, state string
 	projectFile    *os.File
 	request        wire.Prepare
+	injection      *Injection
 
 	mu        sync.Mutex
 	held      []io.Closer
 	listeners map[string]func() // each closes one, by its address
 
+	authorities  inject.Authorities
+	trustEnv     []string
+	hasInjected  bool
+	stopRenewing func()
+
 	// inGuest are the secrets' files. Withdraw keeps the lock until they are back.
 	delivering sync.Mutex
 	inGuest    map[string]wire.File
+	// trusted are the CAs that the guest was last given.
+	trusted []byte
 }
 
 // Acquire starts to collect the host's side of what o asks for.
@@ -124,6 +136,12 @@ func (r *Resources) Acquire(ctx context.Context, o sandbox.StartOptions) {
 			return state.CheckVolume(r.Dirs, o.State, r.ID)
 		})
 	}
+	if len(o.Inject) > 0 {
+		r.acquiring.Go(func() (err error) {
+			r.injection, err = r.fetchInjection(ctx, o.Inject)
+			return err
+		})
+	}
 	for i, s := range o.Secrets {
 		r.acquiring.Go(func() error {
 			value, err := secret.Spec(s).Fetch(ctx)
@@ -157,7 +175,12 @@ func (r *Resources) Attach(ctx context.Context) ([]sandbox.Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.ports, r.Guest.ServeNetwork(egress.Config{Policy: policy.Policy{Allow: r.options.Allow}, Audit: r.auditLog(), Sandbox: r.ID, Control: &r.Network})
+	if r.injection != nil {
+		r.Inject(ctx, r.injection)
+	}
+	return r.ports, r.Guest.ServeNetwork(egress.Config{
+		Policy: policy.Policy{Allow: r.options.Allow}, Audit: r.auditLog(), Sandbox: r.ID, Control: &r.Network, Confine: r.confine,
+	})
 }
 
 func (r *Resources) attach(ctx context.Context, role, path string, mount wire.Mount) error {
@@ -177,18 +200,20 @@ func (r *Resources) attach(ctx context.Context, role, path string, mount wire.Mo
 // Undelivered reports whether the guest has drives to mount or secrets to write.
 func (r *Resources) Undelivered() bool { return len(r.request.Mounts)+len(r.request.Files) > 0 }
 
-// Deliver has the guest do that, and renews the secrets until ctx ends.
+// Deliver has the guest do that and trust the sandbox's CA, and renews the secrets until ctx ends.
 func (r *Resources) Deliver(ctx context.Context) error {
-	if !r.Undelivered() {
-		return nil
-	}
-	if err := r.prepare(ctx, r.request); err != nil {
-		return fmt.Errorf("giving the guest its project, state volume and secrets: %w", err)
+	if r.Undelivered() {
+		if err := r.prepare(ctx, r.request); err != nil {
+			return fmt.Errorf("giving the guest its project, state volume and secrets: %w", err)
+		}
 	}
 	for _, s := range r.options.Secrets {
 		go secret.Keep(ctx, secret.Spec(s), secretSink{r}, r.Log)
 	}
-	return nil
+	if r.injection == nil {
+		return nil
+	}
+	return r.installTrust(ctx)
 }
 
 // KeepProject puts the sandbox's project drive at path, if it was given one.

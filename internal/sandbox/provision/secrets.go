@@ -64,5 +64,9 @@ func (r *Resources) Withdraw(ctx context.Context, sync bool) (putBack func(conte
 	}, err
 }
 
-// HasSecrets reports whether the guest was given any.
-func (r *Resources) HasSecrets() bool { return len(r.options.Secrets) > 0 }
+// HasSecrets reports whether the guest was given any, or a server could have echoed one.
+func (r *Resources) HasSecrets() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.options.Secrets) > 0 || r.hasInjected
+}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -47,7 +48,7 @@ func (s Spec) Format(f fmt.State, _ rune) { fmt.Fprintf(f, "secret %s", s.ID) }
 // Parse reads the value of a --secret flag. As in Docker, a field that holds a
 // comma goes in double quotes, and an id alone names a variable or a file.
 func Parse(flag string) (Spec, error) {
-	fields, err := parseFields(flag)
+	fields, err := ParseFields(flag, "secret", usage, "id", "type")
 	if err != nil {
 		return Spec{}, err
 	}
@@ -61,7 +62,7 @@ func Parse(flag string) (Spec, error) {
 	if kind != "" && kind != "env" && kind != "file" {
 		return Spec{}, errors.New("a secret's type is file or env")
 	}
-	if s.sources() == 0 {
+	if s.Sources() == 0 {
 		if _, set := os.LookupEnv(s.ID); set && kind == "" {
 			kind = "env"
 		}
@@ -73,13 +74,14 @@ func Parse(flag string) (Spec, error) {
 	return s, s.Validate()
 }
 
-// parseFields never quotes the flag back: a mistaken one may hold the value.
-func parseFields(flag string) (map[string]string, error) {
+// ParseFields reads a flag that has the keys of a source, and its own. It never
+// quotes the flag back: a mistaken one may hold the value.
+func ParseFields(flag, what, usage string, own ...string) (map[string]string, error) {
 	reader := csv.NewReader(strings.NewReader(flag))
 	reader.LazyQuotes, reader.TrimLeadingSpace = true, true
 	records, err := reader.ReadAll()
 	if err != nil || len(records) != 1 {
-		return nil, errors.New("a secret is one line: " + usage)
+		return nil, fmt.Errorf("the %s must be one line: %s", what, usage)
 	}
 	fields := map[string]string{}
 	for i, field := range records[0] {
@@ -87,16 +89,16 @@ func parseFields(flag string) (map[string]string, error) {
 		if key = strings.ToLower(strings.TrimSpace(key)); key == "source" {
 			key = "src"
 		}
-		switch key {
-		case "id", "src", "env", "cmd", "ttl", "type":
-		default:
-			return nil, fmt.Errorf("field %d of the secret is not known: %s, and put a field that holds a comma in double quotes", i+1, usage)
+		if !slices.Contains(append(own, "src", "env", "cmd", "ttl"), key) {
+			return nil, fmt.Errorf("field %d of the %s is not known: %s, and put a field that holds a comma in double quotes", i+1, what, usage)
 		}
 		if _, twice := fields[key]; twice {
-			return nil, fmt.Errorf("the secret has %s= twice: repeat the flag for each secret", key)
+			return nil, fmt.Errorf("the %s has %s= twice: repeat the flag for each %[1]s", what, key)
 		}
-		if fields[key] = strings.TrimSpace(value); fields[key] == "" {
-			return nil, fmt.Errorf("the secret's %s= is empty", key)
+		if key == "prefix" { // its spaces count
+			fields[key] = value
+		} else if fields[key] = strings.TrimSpace(value); fields[key] == "" {
+			return nil, fmt.Errorf("the %s's %s= is empty", what, key)
 		}
 	}
 	return fields, nil
@@ -109,7 +111,7 @@ func (s Spec) Validate() error {
 		return errors.New("the secret has no id: " + usage)
 	case !validID(s.ID):
 		return fmt.Errorf("secret id %q is not a file name: use up to %d letters, digits, '.', '_' and '-'", s.ID, maxIDLength)
-	case s.sources() != 1:
+	case s.Sources() != 1:
 		return fmt.Errorf("secret %s needs exactly one source: %s", s.ID, usage)
 	case s.TTL != 0 && s.TTL < MinTTL:
 		return fmt.Errorf("secret %s: ttl %s is too short: the least is %s", s.ID, s.TTL, MinTTL)
@@ -124,7 +126,18 @@ func validID(id string) bool {
 	return len(id) <= maxIDLength && id != "." && id != ".." && strings.Trim(id, allowed) == ""
 }
 
-func (s Spec) sources() (n int) {
+// IDFrom makes an id, for messages, of text that is not empty.
+func IDFrom(text string) string {
+	return strings.Map(func(r rune) rune {
+		if r == '.' || validID(string(r)) {
+			return r
+		}
+		return '_'
+	}, text[:min(len(text), maxIDLength)])
+}
+
+// Sources counts the sources that are set.
+func (s Spec) Sources() (n int) {
 	for _, set := range []bool{s.File != "", s.Env != "", s.Command != "", s.Value != nil} {
 		if set {
 			n++

@@ -197,7 +197,7 @@ func (s *supervisor) runHook(hook *snapshotfmt.Command, process snapshotfmt.Proc
 	defer cancel()
 	var output printable.Tail
 	exit, err := s.guest.Exec(ctx, guest.Command{
-		Argv: hook.Argv, Env: process.Env, User: cmp.Or(hook.User, process.User), Dir: process.Workdir,
+		Argv: hook.Argv, Env: slices.Concat(process.Env, s.resources.TrustEnv()), User: cmp.Or(hook.User, process.User), Dir: process.Workdir,
 		Stdout: &output, Stderr: &output,
 	})
 	if err = s.vm.Explain(err); err == nil && exit.Code != 0 {

@@ -118,7 +118,13 @@ func (s *supervisor) describe(paused bool) *capture.Capture {
 			kept.Secrets = append(kept.Secrets, sandbox.Secret(source))
 		}
 	}
-	return &capture.Capture{Config: &config, Template: s.spec.Origin, Options: kept, Expires: s.record.Expires}
+	for _, i := range o.Inject {
+		if source, ok := secret.Spec(i.From).Unbind(); ok && paused {
+			i.From = sandbox.Secret(source)
+			kept.Inject = append(kept.Inject, i)
+		}
+	}
+	return &capture.Capture{Config: &config, Template: s.spec.Origin, Options: kept, Authorities: s.resources.Authorities(), Expires: s.record.Expires}
 }
 
 // capture runs aside. If it returns nil for a pause, the guest is still frozen.

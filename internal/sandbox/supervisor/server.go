@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -134,7 +135,7 @@ func (s *supervisor) awaitCommands() (defaults snapshotfmt.Process, err error) {
 func (s *supervisor) openInGuest(request []byte) (wire.Conn, error) {
 	defaults, err := s.awaitCommands()
 	if err == nil {
-		request, err = wire.WithDefaults(request, defaults.Env, defaults.User, defaults.Workdir)
+		request, err = wire.WithDefaults(request, slices.Concat(defaults.Env, s.resources.TrustEnv()), defaults.User, defaults.Workdir)
 	}
 	if err != nil {
 		return nil, err

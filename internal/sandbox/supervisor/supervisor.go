@@ -97,6 +97,8 @@ func newSupervisor(spec control.Spec, record state.Record, vm virtualMachine) *s
 	// What is logged joins the console, so `sbxpull logs` shows it.
 	log := logging.New(log.New(vm.Console(), "supervisor: ", 0).Printf)
 	s.resources = &provision.Resources{Dirs: spec.Dirs, ID: record.ID, Config: spec.Bundle.Config, Guest: s.guest, Log: log, VolumeTime: spec.VolumeTime}
+	s.resources.Jailed = record.Driver.Jailer != ""
+	s.resources.Inherit(spec.Authorities)
 	return s
 }
 

@@ -8,14 +8,28 @@ import (
 	"strings"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/sandbox/provision"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-// update opens its ports first, since only that can fail after the checks.
+// update fetches its values and opens its ports first, since only those can fail after the checks.
 func (s *supervisor) update(u sandbox.Update, reply answer) {
 	var opened []sandbox.Port
-	s.aside(func() error {
+	var injection *provision.Injection
+	if u.Inject != nil && s.record.State != sandbox.StateRunning {
+		reply(nil, s.notReady())
+		return
+	}
+	s.aside(func() (err error) {
+		if u.Inject != nil {
+			if err = s.awaitProvisioned(); err == nil {
+				injection, err = s.resources.PrepareInjection(s.ctx, u.Inject)
+			}
+			if err != nil {
+				return err
+			}
+		}
 		for _, port := range u.Ports {
 			port, err := s.resources.Forward(s.ctx, port)
 			if err != nil {
@@ -38,6 +52,10 @@ func (s *supervisor) update(u sandbox.Update, reply answer) {
 			}
 			reply(nil, err)
 			return
+		}
+		if injection != nil {
+			s.resources.Inject(s.ctx, injection)
+			s.options.Inject = u.Inject
 		}
 		s.record.Ports = slices.Concat(s.record.Ports, opened)
 		reply(s.publish())

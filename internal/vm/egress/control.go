@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sbxkit/sbxkit/internal/vm/egress/inject"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 )
 
@@ -15,6 +16,7 @@ import (
 type Control struct {
 	rules          atomic.Pointer[policy.Rules]
 	received, sent atomic.Int64
+	injector       inject.Injector
 
 	mu    sync.Mutex
 	flows map[*flow]struct{}
@@ -45,6 +47,8 @@ type flow struct {
 	// named are the names that its TLS or HTTP traffic has been for.
 	named  []string
 	revoke func(reason string)
+	// intercepted is set while it may be the injector's.
+	intercepted bool
 }
 
 // add also checks f, since the rules may have changed since its permit was given.

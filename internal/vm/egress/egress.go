@@ -46,6 +46,8 @@ type Config struct {
 	Sandbox string
 	// Control, when set, replaces the policy later on and counts the traffic.
 	Control *Control
+	// Confine, when set, is called before the guest's first frame is parsed.
+	Confine func()
 
 	// Dialer and Resolver default to the host's.
 	Dialer   Dialer
@@ -111,6 +113,9 @@ func Serve(ctx context.Context, link io.ReadWriteCloser, config Config) error {
 		var g *gateway
 		if g, err = newGateway(config); err != nil {
 			return err
+		}
+		if config.Confine != nil {
+			config.Confine()
 		}
 		err = g.serve(ctx, frames, link)
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
 	"sync"
 	"time"
@@ -117,7 +116,7 @@ func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, ope
 	}
 	defer open.remove()
 	if addr.As4() == wire.GatewayIP && id.LocalPort == dnsPort {
-		carry(ctx, request, func(guest net.Conn) { g.serveDNSStream(ctx, guest) }, func() {})
+		carry(ctx, request, func(guest guestConn) { g.serveDNSStream(ctx, guest) }, func() {})
 		return
 	}
 	p, err := g.authorize(g.routesTo(ctx, addr), addr, id.LocalPort)
@@ -137,12 +136,12 @@ func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, ope
 		request.Complete(true)
 		return
 	}
-	carry(ctx, request, func(guest net.Conn) { g.relay(guest, up, f) }, func() { reset(up.conn) })
+	carry(ctx, request, func(guest guestConn) { g.pass(ctx, guest, up, f) }, func() { reset(up.conn) })
 }
 
 // carry completes a handshake and serves the connection. It returns once the stack
 // holds nothing of it. interrupt is called if the connection ends before serve does.
-func carry(ctx context.Context, request *tcp.ForwarderRequest, serve func(guest net.Conn), interrupt func()) {
+func carry(ctx context.Context, request *tcp.ForwarderRequest, serve func(guest guestConn), interrupt func()) {
 	events := new(waiter.Queue)
 	endpoint, failure := request.CreateEndpoint(events)
 	request.Complete(failure != nil)

@@ -120,3 +120,12 @@ func parsePattern(host string) (string, error) {
 	}
 	return name, nil
 }
+
+// ParseName reads NAME or *.SUFFIX, with an optional :PORT, as an allowlist's entry is read.
+func ParseName(text string) (name string, port uint16, err error) {
+	r, err := parseRule(text)
+	if err == nil && (r.name == "" || r.name == "*") {
+		err = errors.New("write a server's name, or *.SUFFIX")
+	}
+	return r.name, r.port, err
+}
