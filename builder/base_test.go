@@ -10,6 +10,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -35,7 +36,7 @@ func publishSnapshot(t *testing.T, opts Options, snapshot snapshottest.Options, 
 	}
 	j := must(newJob(t.Context(), t.TempDir(), nil, nil))
 	snapshot.Pages = cmp.Or(snapshot.Pages, 64)
-	b := &build{job: j, opts: opts, bundle: snapshottest.NewBundle(t, snapshot), inventory: &inventory}
+	b := &build{job: j, opts: opts, bundle: snapshottest.NewBundle(t, snapshot), inventory: &inventory, kernel: new(kernel.Kernel)}
 	b.platform = b.bundle.Config.Platform
 	return j.finish(inOrder(t.Context(), b.findBase, b.pack, b.compare, b.store, b.push))
 }

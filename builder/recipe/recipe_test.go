@@ -243,7 +243,7 @@ func FuzzParse(f *testing.F) {
 			}
 			return
 		}
-		if r.Name == "" || (r.From == "") == (r.Dockerfile == "") || r.CPUs < 1 || r.Memory%(1<<20) != 0 || r.Shm > r.Memory {
+		if r.Name == "" || r.Base == "" && ((r.From == "") == (r.Dockerfile == "") || r.CPUs < 1) || r.Memory%(1<<20) != 0 || r.Shm > r.Memory {
 			t.Fatalf("accepted %+v", r)
 		}
 		for _, c := range []*recipe.Command{r.Warmup, r.OnRestore, r.Check} {
