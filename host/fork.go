@@ -40,11 +40,29 @@ func (s *Sandbox) Fork(ctx context.Context, count int, opts StartOptions) ([]*Sa
 	case count > 1 && opts.Name+opts.State != "":
 		return nil, fmt.Errorf("%w: %d forks cannot share a name or a state volume: fork them one by one, or use labels", ErrInvalidOption, count)
 	}
+	return s.fork(ctx, slices.Repeat([]StartOptions{opts}, count), began)
+}
+
+// ForkEach is Fork for clones that differ: it makes one for each of opts.
+func (s *Sandbox) ForkEach(ctx context.Context, opts []StartOptions) (_ []*Sandbox, err error) {
+	began, bound := time.Now(), make([]StartOptions, len(opts))
+	if len(opts) < 1 || len(opts) > sandbox.MaxForks {
+		return nil, fmt.Errorf("%w: a fork makes 1 to %d sandboxes, not %d", ErrInvalidOption, sandbox.MaxForks, len(opts))
+	}
+	for i := range opts {
+		if bound[i], err = opts[i].Bind(); err != nil {
+			return nil, err
+		}
+	}
+	return s.fork(ctx, bound, began)
+}
+
+func (s *Sandbox) fork(ctx context.Context, opts []StartOptions, began time.Time) ([]*Sandbox, error) {
 	driver, err := platform.Driver(s.inner.Driver())
 	if err != nil {
 		return nil, err
 	}
-	forks := make([]*Sandbox, count)
+	forks := make([]*Sandbox, len(opts))
 	err = s.save(ctx, control.Save{Copies: true}, func(c *capture.Capture) error {
 		inherited := StartOptions{Allow: c.Options.Allow, AuditLog: c.Options.AuditLog, Labels: c.Options.Labels, OnTTL: c.Options.OnTTL, TTL: c.Options.TTL}
 		if c.Config.Sandbox.Paused {
@@ -62,15 +80,15 @@ func (s *Sandbox) Fork(ctx context.Context, count int, opts StartOptions) ([]*Sa
 		var starting errgroup.Group
 		for i := range forks {
 			starting.Go(func() (err error) {
-				forks[i], err = parent.start(ctx, s.Info(), launch.Spec{Driver: driver, Options: over(inherited, opts), Began: began})
+				forks[i], err = parent.start(ctx, s.Info(), launch.Spec{Driver: driver, Options: over(inherited, opts[i]), Began: began})
 				return err
 			})
 		}
 		return starting.Wait()
 	})
-	for _, fork := range forks {
+	for i, fork := range forks {
 		if err == nil {
-			err = fork.release(opts.Ephemeral)
+			err = fork.release(opts[i].Ephemeral)
 		}
 	}
 	if err != nil {

@@ -17,7 +17,7 @@ const maxRules = 4096
 // Policy says what a guest may reach. The zero Policy allows nothing.
 type Policy struct {
 	// Allow holds entries of the forms HOST, *.SUFFIX, *, ADDRESS and CIDR,
-	// each with an optional :PORT.
+	// each with an optional :PORT, and those of Narrow.
 	Allow []string `json:"allow,omitempty"`
 	// Public is for builds. It opens every name and address beyond this host's
 	// loopback, private ranges included, since package mirrors often live there.
@@ -32,9 +32,9 @@ func (p Policy) Validate() error {
 
 // Rules is a Policy ready to be asked.
 type Rules struct {
-	rules  []rule
-	public bool
-	own    []netip.Addr // the host's addresses, which count as private
+	rules, denied, spared []rule
+	public                bool
+	own                   []netip.Addr // the host's addresses, which count as private
 }
 
 // Compile reads the entries, and notes the host's addresses.
@@ -52,11 +52,9 @@ func (p Policy) parse() (*Rules, error) {
 	}
 	set := &Rules{public: p.Public}
 	for _, text := range p.Allow {
-		r, err := parseRule(text)
-		if err != nil {
+		if err := set.add(text); err != nil {
 			return nil, fmt.Errorf("allowlist entry %q: %w", text, err)
 		}
-		set.rules = append(set.rules, r)
 	}
 	return set, nil
 }
@@ -84,8 +82,8 @@ type Verdict struct {
 // Deny refuses, for a reason.
 func Deny(reason string) Verdict { return Verdict{Reason: reason} }
 
-// Decide is the whole policy: every look-up and connection passes through it.
-func (s *Rules) Decide(d Destination) Verdict {
+// opens asks the entries that allow.
+func (s *Rules) opens(d Destination) Verdict {
 	special := classify(d.Addr)
 	if special.class == public && slices.Contains(s.own, plain(d.Addr)) {
 		special = addressRange{netip.PrefixFrom(plain(d.Addr), plain(d.Addr).BitLen()), private}

@@ -1,0 +1,27 @@
+// Command sbxgate serves sandboxes to remote callers.
+package main
+
+import (
+	"errors"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/app/cli"
+)
+
+// root gets its subcommands from the init function of each one's file.
+var root = &cobra.Command{
+	Use:   "sbxgate",
+	Short: "Serve sandboxes to E2B's SDKs and to MCP clients",
+}
+
+func main() { os.Exit(cli.Main(root, exitCode)) }
+
+func exitCode(err error) int {
+	if errors.Is(err, host.ErrInvalidOption) {
+		return cli.ExitInvalid
+	}
+	return cli.ExitFailure
+}

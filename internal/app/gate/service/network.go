@@ -1,0 +1,53 @@
+package service
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
+	"github.com/sbxkit/sbxkit/sandbox"
+)
+
+// Network narrows the operator's ceiling. The zero Network is all of it.
+type Network struct {
+	// Deny holds addresses and ranges. A range of all addresses denies names too.
+	Deny []string `json:"deny,omitempty"`
+	// Allow holds entries of an allowlist, to which Deny does not apply.
+	Allow []string `json:"allow,omitempty"`
+}
+
+// grant gives a caller's entries a form in which they can only take away.
+func (s *Service) grant(opts *sandbox.StartOptions, n Network) error {
+	opts.Allow = append([]string{}, s.config.Allow...) // never nil, which would keep an earlier list
+	narrowing := policy.Narrow(n.Deny, n.Allow)
+	if err := (policy.Policy{Allow: narrowing}).Validate(); err != nil {
+		return invalidf("the network's rules: %v", err)
+	}
+	if len(opts.Allow) > 0 {
+		opts.Allow = append(opts.Allow, narrowing...)
+	}
+	return nil
+}
+
+func (s *Service) regrant(ctx context.Context, guest Guest, n Network) error {
+	var opts sandbox.StartOptions
+	if err := s.grant(&opts, n); err != nil {
+		return err
+	}
+	had := slices.Clone(guest.Info().Allow)
+	slices.Sort(had)
+	return guest.Update(ctx, sandbox.Update{Revoke: slices.CompactFunc(had, strings.EqualFold), Allow: opts.Allow})
+}
+
+// SetNetwork replaces a running sandbox's rules.
+func (s *Service) SetNetwork(ctx context.Context, t *tenant.Tenant, id string, n Network) error {
+	return s.change(ctx, t, id, func(ctx context.Context, e *entry, box Sandbox) error {
+		if err := s.regrant(ctx, box.Guest, n); err != nil {
+			return err
+		}
+		box.Network = n
+		return s.keep(e, box.Record, false)
+	})
+}

@@ -1,0 +1,36 @@
+package gate
+
+import (
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+)
+
+// statusRoutes have an address of their own, since they name every tenant.
+func (g *gateway) statusRoutes() http.Handler {
+	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses))
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
+	return mux
+}
+
+var (
+	sandboxesMetric = prometheus.NewDesc("sbxgate_sandboxes", "A tenant's sandboxes.", []string{"tenant", "state"}, nil)
+	memoryMetric    = prometheus.NewDesc("sbxgate_memory_bytes", "The memory of a tenant's running guests.", []string{"tenant"}, nil)
+	storedMetric    = prometheus.NewDesc("sbxgate_stored_bytes", "A tenant's templates and paused sandboxes.", []string{"tenant"}, nil)
+)
+
+func (g *gateway) collectUses(out chan<- prometheus.Metric) {
+	tenants, _ := g.keys.List() // without them, these series have a gap
+	uses := g.service.Uses()
+	for _, t := range tenants {
+		use := uses[t.ID]
+		out <- prometheus.MustNewConstMetric(sandboxesMetric, prometheus.GaugeValue, float64(use.Running), t.Name, "running")
+		out <- prometheus.MustNewConstMetric(sandboxesMetric, prometheus.GaugeValue, float64(use.Paused), t.Name, "paused")
+		out <- prometheus.MustNewConstMetric(memoryMetric, prometheus.GaugeValue, float64(use.Memory), t.Name)
+		out <- prometheus.MustNewConstMetric(storedMetric, prometheus.GaugeValue, float64(use.Stored), t.Name)
+	}
+}
