@@ -10,7 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
-func init() { root.AddCommand(newDoctorCommand()) }
+func init() { root.AddCommand(withSelfTest(newDoctorCommand())) }
 
 func newDoctorCommand() *cobra.Command {
 	return &cobra.Command{
