@@ -44,6 +44,7 @@ lab: images
 lab-core: LAB_TESTS = ^Test(Run|ForkPauseAndMove|Ports|ProjectIsReadOnly|LazyStartServesPagesAndThenFills|PoolInTheCallersProcess)$$
 lab lab-core: tools build
 	scripts/test-firecracker || [ $$? = 77 ]
+	[ $@ = lab-core ] || scripts/test-captures || [ $$? = 77 ]
 	go test -c -o bin/e2e.test ./e2e
 	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 1h -test.run '$(LAB_TESTS)' || [ $$? = 77 ]
 

@@ -28,7 +28,7 @@ func counter(t *testing.T, file, name string) (n int64) {
 
 func TestLabJail(t *testing.T) {
 	if !inLab {
-		t.Skip("a real Firecracker runs only under scripts/lab: see scripts/test-firecracker")
+		t.Skip("a real Firecracker runs only under scripts/lab: see scripts/test-captures")
 	}
 	driver := chooseDriver(t)
 	template := buildTemplate(t, driver, 192<<20)
