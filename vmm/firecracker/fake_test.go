@@ -182,7 +182,7 @@ func (f *fake) capture(kind, memory, state string) error {
 	}
 	defer file.Close()
 	if f.captures++; f.quirk == "loses" && f.captures == 2 {
-		return errors.New("Cannot perform sync_all on the memory backing file: I/O error (os error 5)") //nolint:staticcheck // its words
+		return errors.New("Cannot perform sync_all on the memory backing file: I/O error (os error 5)")
 	}
 	for n := 1; n <= f.captures; n++ {
 		if kind == "Full" || n == f.captures {
