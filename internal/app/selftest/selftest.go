@@ -1,5 +1,5 @@
 // Package selftest takes a tiny template through a sandbox's whole life on this
-// machine. It needs no image and no store, and leaves nothing behind.
+// machine. It needs no image and no store, and leaves no template or sandbox behind.
 package selftest
 
 import (
@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder"
@@ -18,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/doctor"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/base/version"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
@@ -133,12 +135,24 @@ func (t *test) build(ctx context.Context) (parts []Phase, err error) {
 	}
 	result, err := builder.Build(ctx, builder.Options{Recipe: r, Home: t.home, VMM: t.VMM.Name, Kernel: t.kernel})
 	if err != nil {
-		return nil, err
+		return nil, t.keepLog(result, err)
 	}
 	for _, stage := range result.Stages {
 		parts = append(parts, Phase{Name: stage.Name, Duration: stage.Duration})
 	}
 	return parts, nil
+}
+
+// keepLog moves the log that a failed build names to where it outlasts the test.
+func (t *test) keepLog(result *builder.Result, failure error) error {
+	if result == nil || result.Log == "" {
+		return failure
+	}
+	kept := filepath.Join(t.dirs.Logs(), filepath.Base(result.Log))
+	if os.MkdirAll(t.dirs.Logs(), 0o700) != nil || sparse.Copy(kept, result.Log) != nil {
+		return failure
+	}
+	return errors.New(strings.ReplaceAll(failure.Error(), result.Log, kept))
 }
 
 func (t *test) unpack(ctx context.Context) (_ []Phase, err error) {
