@@ -20,8 +20,12 @@ builds:
     id: sbxagent
     binary: sbxagent
     main: ./cmd/sbxagent
+  - <<: *tool
+    id: sbxgate
+    binary: sbxgate
+    main: ./cmd/sbxgate
 
-# One archive for all three: sbxbuild looks for sbxagent beside itself.
+# One archive for all: sbxbuild and sbxgate look for sbxagent beside themselves.
 archives:
   - formats: [tar.gz]
     files: [README.md, docs/*, internal/app/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]

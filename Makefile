@@ -3,13 +3,16 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
 
-.PHONY: build demo test checks tools images lint unit e2e lab lab-core fuzz soak soak-host soak-race soak-lab bench bench-driver
+.PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fuzz soak soak-host soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
 
 demo: build
 	scripts/demo
+
+gateway: build
+	scripts/gateway
 
 # The end-to-end suite takes as long as all the rest, so the two run side by side.
 test:
@@ -24,12 +27,15 @@ tools:
 images: tools
 	scripts/base-image terminal
 	scripts/base-image chromium
+	scripts/base-image base
+	scripts/sdks
 	scripts/released
 
 lint: tools
 	go vet -tags soak ./...
 	golangci-lint run
 	scripts/check-api
+	scripts/check-sdk-tests
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
 	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 

@@ -41,6 +41,9 @@ func (p *Pools) Refs() (refs []registry.Ref) {
 	return refs
 }
 
+// Statuses describes the pools.
+func (p *Pools) Statuses() []host.PoolStatus { return p.set.statuses() }
+
 // Close stops the sandboxes that wait.
 func (p *Pools) Close() {
 	p.set.cancel()

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"os"
 	"path/filepath"
 	"sync"
@@ -17,6 +18,8 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/daemon"
 	"github.com/sbxkit/sbxkit/internal/app/gate/api"
+	"github.com/sbxkit/sbxkit/internal/app/gate/control"
+	"github.com/sbxkit/sbxkit/internal/app/gate/envd"
 	"github.com/sbxkit/sbxkit/internal/app/gate/local"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
@@ -62,6 +65,7 @@ type gateway struct {
 	Config
 	keys    tenant.Keys
 	service *service.Service
+	pools   *daemon.Pools // or nil
 	router  *api.Router
 	metrics *prometheus.Registry
 }
@@ -74,6 +78,9 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer door.Close()
+	if g.Domain == "" {
+		g.Domain = fmt.Sprint("localhost:", door.Addr().(*net.TCPAddr).Port)
+	}
 	if err := os.MkdirAll(g.keys.Dir, 0o700); err != nil {
 		return err
 	}
@@ -95,7 +102,8 @@ func Run(ctx context.Context, config Config) error {
 		if node.Pools, err = daemon.Follow(daemon.Config{Host: g.Host, Wanted: g.Wanted, Log: g.Log}); err != nil {
 			return err
 		}
-		defer node.Pools.Close()
+		g.pools = node.Pools
+		defer g.pools.Close()
 	}
 	g.service, err = service.Open(ctx, service.Config{
 		Node: node, Dir: Dir(g.Dirs), Allow: g.Allow, Store: g.Store, Shared: node.Shared, PrivatePorts: g.PrivatePorts, Log: g.Log,
@@ -117,7 +125,9 @@ func Run(ctx context.Context, config Config) error {
 }
 
 // mount adds each protocol's routes. ctx ends when the gateway does.
-func (g *gateway) mount(_ context.Context) error {
+func (g *gateway) mount(ctx context.Context) error {
+	control.Mount(g.router, g.service, g.Domain)
+	envd.Mount(ctx, g.router, g.service, g.PrivatePorts)
 	return nil
 }
 

@@ -10,7 +10,7 @@ import (
 
 // statusRoutes have an address of their own, since they name every tenant.
 func (g *gateway) statusRoutes() http.Handler {
-	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses))
+	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses), prometheus.CollectorFunc(g.collectPools))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
@@ -21,7 +21,21 @@ var (
 	sandboxesMetric = prometheus.NewDesc("sbxgate_sandboxes", "A tenant's sandboxes.", []string{"tenant", "state"}, nil)
 	memoryMetric    = prometheus.NewDesc("sbxgate_memory_bytes", "The memory of a tenant's running guests.", []string{"tenant"}, nil)
 	storedMetric    = prometheus.NewDesc("sbxgate_stored_bytes", "A tenant's templates and paused sandboxes.", []string{"tenant"}, nil)
+	idleMetric      = prometheus.NewDesc("sbxgate_pool_idle", "Sandboxes that wait in a pool.", []string{"template"}, nil)
+	hitsMetric      = prometheus.NewDesc("sbxgate_pool_hits_total", "Sandboxes that came from a pool.", []string{"template"}, nil)
+	missesMetric    = prometheus.NewDesc("sbxgate_pool_misses_total", "Sandboxes for which none waited.", []string{"template"}, nil)
 )
+
+func (g *gateway) collectPools(out chan<- prometheus.Metric) {
+	if g.pools == nil {
+		return
+	}
+	for _, pool := range g.pools.Statuses() {
+		out <- prometheus.MustNewConstMetric(idleMetric, prometheus.GaugeValue, float64(pool.Idle), pool.Template)
+		out <- prometheus.MustNewConstMetric(hitsMetric, prometheus.CounterValue, float64(pool.Hits), pool.Template)
+		out <- prometheus.MustNewConstMetric(missesMetric, prometheus.CounterValue, float64(pool.Misses), pool.Template)
+	}
+}
 
 func (g *gateway) collectUses(out chan<- prometheus.Metric) {
 	tenants, _ := g.keys.List() // without them, these series have a gap

@@ -51,7 +51,7 @@ func (o overlay) upper() string { return o.dir + "/upper" }
 func (o overlay) mount(target string, plain bool) error {
 	// The merged root takes its owner and mode from the upper layer.
 	var top unix.Stat_t
-	err := errors.Join(unix.Stat(o.lower[0], &top), os.MkdirAll(o.upper(), 0o755), os.Mkdir(o.dir+"/work", 0o700))
+	err := errors.Join(unix.Stat(o.lower[0], &top), os.MkdirAll(o.upper(), 0o755), os.MkdirAll(o.dir+"/work", 0o700))
 	if err = errors.Join(err, own(o.upper(), top.Uid, top.Gid, top.Mode&0o7777)); err != nil {
 		return err
 	}

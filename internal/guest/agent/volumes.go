@@ -44,7 +44,10 @@ func (ms *mounts) mountVolume(path, source string) error {
 	if err != nil || skipped(path) || ms.inVolume(path) {
 		return err
 	}
-	if err := files.CopyTree(path, source); errors.Is(err, unix.ENOSPC) {
+	if _, err = os.Stat(source); err != nil { // a disk that is booted again has it
+		err = files.CopyTree(path, source)
+	}
+	if errors.Is(err, unix.ENOSPC) {
 		return fmt.Errorf("its files do not fit: raise the recipe's disk: %w", err)
 	} else if err != nil {
 		return err

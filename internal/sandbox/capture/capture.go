@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
@@ -89,7 +90,7 @@ func (c *Capture) Write() error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(c.Dir, recordFile), data, 0o600)
+	return atomicfile.WriteUnflushed(filepath.Join(c.Dir, recordFile), data) // the old one may be a link to another capture's
 }
 
 // Path returns the path of one of the capture's own files, by its name in a bundle.

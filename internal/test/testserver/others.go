@@ -24,7 +24,7 @@ func soakTool(t testing.TB, name string) string {
 }
 
 func freePort(t testing.TB) string {
-	_, port, _ := net.SplitHostPort(freeAddress(t))
+	_, port, _ := net.SplitHostPort(FreeAddress(t))
 	return port
 }
 
@@ -77,7 +77,7 @@ rpc_secret = %q
 [s3_api]
 s3_region = "us-east-1"
 api_bind_addr = %q
-`, dir+"/meta", dir+"/data", freeAddress(t), strings.Repeat("5b", 32), addr))
+`, dir+"/meta", dir+"/data", FreeAddress(t), strings.Repeat("5b", 32), addr))
 		cmd := exec.Command(binary, "-c", config, "server")
 		cmd.Env = []string{"RUST_LOG=error"}
 		return cmd

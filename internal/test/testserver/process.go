@@ -27,7 +27,7 @@ func startProcess(t testing.TB, path string, command func(addr string) *exec.Cmd
 	t.Helper()
 	logPath := filepath.Join(t.TempDir(), "server.log")
 	for range 3 { // another test may take the port first
-		addr := freeAddress(t)
+		addr := FreeAddress(t)
 		p := &process{cmd: command(addr), exited: make(chan struct{})}
 		if err := p.start(logPath); err != nil {
 			t.Fatal(err)
@@ -87,7 +87,8 @@ func (p *process) stop() {
 	<-p.exited
 }
 
-func freeAddress(t testing.TB) string {
+// FreeAddress returns a loopback address on which nothing listens now.
+func FreeAddress(t testing.TB) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)

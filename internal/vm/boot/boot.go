@@ -42,6 +42,8 @@ type Spec struct {
 	Memory, Disk, Shm int64
 	Rootfs            string
 	CPUTemplate       string
+	// Scratch, if set, is a writable disk that has been used, in place of an empty one.
+	Scratch string
 	// Library says that Kernel.AppendLibrary was called on Rootfs.
 	Library bool
 	// Volumes are the image's.
@@ -94,7 +96,9 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 	if err := spec.Kernel.WriteInitramfs(initramfs, agent); err != nil {
 		return nil, err
 	}
-	if err := ext4.WriteEmpty(scratch, ext4.EmptyOptions{Size: spec.Disk}); err != nil {
+	if spec.Scratch != "" {
+		scratch = spec.Scratch
+	} else if err := ext4.WriteEmpty(scratch, ext4.EmptyOptions{Size: spec.Disk}); err != nil {
 		return nil, fmt.Errorf("making the writable disk: %w", err)
 	}
 	hardware := snapshotfmt.Machine{CPUs: spec.CPUs, Memory: spec.Memory, Disk: spec.Disk, Shm: spec.Shm, Drives: []snapshotfmt.Drive{

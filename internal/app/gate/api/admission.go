@@ -6,8 +6,6 @@ import (
 	"sync"
 
 	"golang.org/x/time/rate"
-
-	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 )
 
 // MaxOpen is how many requests of one tenant may be under way, streams included.
@@ -25,19 +23,19 @@ type allowance struct {
 	open    int
 }
 
-func (a *admission) admit(t *tenant.Tenant) (release func(), _ error) {
+func (a *admission) admit(account string, perSecond int) (release func(), _ error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.tenants == nil {
 		a.tenants = map[string]*allowance{}
 	}
-	left := a.tenants[t.ID]
+	left := a.tenants[account]
 	if left == nil {
 		left = &allowance{rate: -1}
-		a.tenants[t.ID] = left
+		a.tenants[account] = left
 	}
-	if left.rate != t.Limits.Rate {
-		left.rate, left.limiter = t.Limits.Rate, rate.NewLimiter(rate.Limit(t.Limits.Rate), 2*t.Limits.Rate)
+	if left.rate != perSecond {
+		left.rate, left.limiter = perSecond, rate.NewLimiter(rate.Limit(perSecond), 2*perSecond)
 	}
 	switch {
 	case left.open >= MaxOpen:

@@ -26,7 +26,6 @@ type Router struct {
 	keys      tenant.Keys
 	audit     *slog.Logger
 	mux       *http.ServeMux
-	keyed     []string
 	divert    func(*http.Request) (route string, _ Handler)
 	admission admission
 	requests  *prometheus.CounterVec
@@ -55,7 +54,6 @@ func NewRouter(keys tenant.Keys, audit *slog.Logger, metrics prometheus.Register
 // Keyed adds a route, with a pattern of http.ServeMux, that needs a key: in
 // X-API-Key, or as a bearer token. The request counts against the key's rate.
 func (rt *Router) Keyed(pattern string, h KeyedHandler) {
-	rt.keyed = append(rt.keyed, pattern)
 	rt.Open(pattern, func(w http.ResponseWriter, r *http.Request) error {
 		scheme, bearer, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 		if !strings.EqualFold(scheme, "Bearer") {
@@ -67,15 +65,12 @@ func (rt *Router) Keyed(pattern string, h KeyedHandler) {
 		} else if err != nil {
 			return err
 		}
-		if err := rt.admit(r, t); err != nil {
+		if err := rt.admit(r, t, t.ID); err != nil {
 			return err
 		}
 		return h(w, r, t)
 	})
 }
-
-// KeyedPatterns lists the routes that need a key.
-func (rt *Router) KeyedPatterns() []string { return rt.keyed }
 
 // Open adds a route that takes no key. Its handler checks a token of its own, and calls Admit.
 func (rt *Router) Open(pattern string, h Handler) {
@@ -89,17 +84,27 @@ func (rt *Router) Divert(choose func(*http.Request) (route string, _ Handler)) {
 // Admit counts a request on an open route against the tenant that has this ID.
 // If its key was removed, the error is tenant.ErrUnknown.
 func (rt *Router) Admit(r *http.Request, id string) (*tenant.Tenant, error) {
+	return rt.admitByID(r, id, id)
+}
+
+// AdmitVisitor is Admit for those to whom a tenant gave a URL. They have an allowance
+// of the same size, so that they cannot use up the tenant's own.
+func (rt *Router) AdmitVisitor(r *http.Request, id string) (*tenant.Tenant, error) {
+	return rt.admitByID(r, id, id+"/visitors")
+}
+
+func (rt *Router) admitByID(r *http.Request, id, account string) (*tenant.Tenant, error) {
 	t, err := rt.keys.Find(id)
 	if err != nil {
 		return nil, err
 	}
-	return t, rt.admit(r, t)
+	return t, rt.admit(r, t, account)
 }
 
-func (rt *Router) admit(r *http.Request, t *tenant.Tenant) (err error) {
+func (rt *Router) admit(r *http.Request, t *tenant.Tenant, account string) (err error) {
 	call := callOf(r.Context())
 	call.tenant = t.Name
-	call.release, err = rt.admission.admit(t)
+	call.release, err = rt.admission.admit(account, t.Limits.Rate)
 	return err
 }
 

@@ -3,7 +3,6 @@ package local
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"path"
 	"sync"
@@ -14,6 +13,9 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/daemon"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/sandbox/reboot"
+	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -29,7 +31,7 @@ type Node struct {
 	Kernel string
 	Log    *slog.Logger
 
-	machines sync.Map // by digest
+	configs sync.Map // by digest
 }
 
 var _ service.Node = (*Node)(nil)
@@ -58,28 +60,26 @@ func (n *Node) pool(ref string) *host.Pool {
 }
 
 // Describe reads each version's config once, so that a claim does not wait for it.
-func (n *Node) Describe(ctx context.Context, ref string) (_ snapshotfmt.Machine, err error) {
+func (n *Node) Describe(ctx context.Context, ref string) (_ *snapshotfmt.Config, err error) {
 	var version string
 	if pool := n.pool(ref); pool != nil {
 		version = pool.Status().Digest
 	}
 	if version == "" {
 		if version, err = n.Host.Resolve(ctx, ref, host.StartOptions{}); err != nil {
-			return snapshotfmt.Machine{}, err
+			return nil, err
 		}
 	}
-	if known, ok := n.machines.Load(version); ok {
-		return known.(snapshotfmt.Machine), nil
+	if known, ok := n.configs.Load(version); ok {
+		return known.(*snapshotfmt.Config), nil
 	}
 	parsed, _ := registry.ParseRef(ref) // it has resolved
 	template, err := n.Host.Pull(ctx, parsed.WithDigest(digest.Digest(version)).String())
 	if err != nil {
-		return snapshotfmt.Machine{}, err
+		return nil, err
 	}
-	machine := template.Config.Machine
-	machine.Drives = nil
-	n.machines.Store(version, machine)
-	return machine, nil
+	n.configs.Store(version, template.Config)
+	return template.Config, nil
 }
 
 // guest keeps a nil sandbox from becoming an interface that is not nil.
@@ -125,4 +125,14 @@ func (n *Node) Resume(ctx context.Context, id string, opts sandbox.StartOptions)
 }
 
 // Reboot implements service.Node.
-func (n *Node) Reboot(context.Context, string) error { return errors.ErrUnsupported }
+func (n *Node) Reboot(ctx context.Context, id string) error {
+	settings, err := config.Load(n.Dirs)
+	if err != nil {
+		return err
+	}
+	k, err := kernel.LoadVia(ctx, n.Kernel, n.Dirs.Kernels(), settings.Images(n.Dirs, n.Log), n.Log)
+	if err != nil {
+		return err
+	}
+	return reboot.Paused(ctx, n.Dirs, id, k)
+}

@@ -45,11 +45,6 @@ func (spec Spec) check() error {
 	for key, value := range spec.Metadata {
 		size += len(key) + len(value)
 	}
-	for name := range spec.Env {
-		if name == "" || strings.Contains(name, "=") {
-			return invalidf("%.100q is not the name of a variable", name)
-		}
-	}
 	switch {
 	case size > maxMetadata:
 		return invalidf("the metadata comes to %d bytes, over the limit of %d", size, maxMetadata)
@@ -57,6 +52,17 @@ func (spec Spec) check() error {
 		return invalidf("a sandbox that pauses without its memory cannot be resumed by traffic")
 	}
 	return checkTimeout(spec.Timeout)
+}
+
+// Environ returns variables as KEY=VALUE, in order.
+func Environ(variables map[string]string) (env []string, _ error) {
+	for _, name := range slices.Sorted(maps.Keys(variables)) {
+		if name == "" || strings.Contains(name, "=") {
+			return nil, invalidf("%.100q is not the name of a variable", name)
+		}
+		env = append(env, name+"="+variables[name])
+	}
+	return env, nil
 }
 
 // Create starts a sandbox.
@@ -73,9 +79,14 @@ func (s *Service) Create(ctx context.Context, t *tenant.Tenant, spec Spec) (Sand
 	if err != nil {
 		return Sandbox{}, err
 	}
-	if r.Machine, err = s.config.Node.Describe(ctx, template.Ref); errors.Is(err, errkind.ErrNotFound) {
+	config, err := s.config.Node.Describe(ctx, template.Ref)
+	if errors.Is(err, errkind.ErrNotFound) {
 		return Sandbox{}, noTemplate(spec.Template)
 	} else if err != nil {
+		return Sandbox{}, err
+	}
+	r.Machine, r.HasWorkdir = config.Machine, config.Process.Workdir != ""
+	if err := spec.Size.Check(r.Machine); err != nil {
 		return Sandbox{}, err
 	}
 	e := newEntry(r)
@@ -107,14 +118,15 @@ func (s *Service) options(t *tenant.Tenant, r Record) (sandbox.StartOptions, err
 	if r.AutoPause {
 		opts.OnTTL = sandbox.OnTTLPause
 	}
-	opts.Env = []string{"E2B_SANDBOX=true", "E2B_SANDBOX_ID=" + r.ID, "E2B_TEMPLATE_ID=" + r.TemplateID}
-	for _, name := range slices.Sorted(maps.Keys(r.Env)) {
-		opts.Env = append(opts.Env, name+"="+r.Env[name])
+	env, err := Environ(r.Env)
+	if err != nil {
+		return opts, err
 	}
+	opts.Env = append([]string{"E2B_SANDBOX=true", "E2B_SANDBOX_ID=" + r.ID, "E2B_TEMPLATE_ID=" + r.TemplateID}, env...)
 	if err := s.grant(&opts, r.Network); err != nil {
 		return opts, err
 	}
-	_, err := opts.Bind()
+	_, err = opts.Bind()
 	return opts, err
 }
 

@@ -16,6 +16,8 @@ type Network struct {
 	Deny []string `json:"deny,omitempty"`
 	// Allow holds entries of an allowlist, to which Deny does not apply.
 	Allow []string `json:"allow,omitempty"`
+	// Headers are set on the requests to each host, outside the guest.
+	Headers map[string]map[string]string `json:"headers,omitempty"`
 }
 
 // grant gives a caller's entries a form in which they can only take away.
@@ -28,6 +30,12 @@ func (s *Service) grant(opts *sandbox.StartOptions, n Network) error {
 	if len(opts.Allow) > 0 {
 		opts.Allow = append(opts.Allow, narrowing...)
 	}
+	opts.Inject = []sandbox.Injection{}
+	for host, headers := range n.Headers {
+		for name, value := range headers { // a value, and never a file or a command of the host's
+			opts.Inject = append(opts.Inject, sandbox.Injection{Host: host, Header: name, From: sandbox.Secret{Value: append([]byte{}, value...)}})
+		}
+	}
 	return nil
 }
 
@@ -38,7 +46,7 @@ func (s *Service) regrant(ctx context.Context, guest Guest, n Network) error {
 	}
 	had := slices.Clone(guest.Info().Allow)
 	slices.Sort(had)
-	return guest.Update(ctx, sandbox.Update{Revoke: slices.CompactFunc(had, strings.EqualFold), Allow: opts.Allow})
+	return guest.Update(ctx, sandbox.Update{Revoke: slices.CompactFunc(had, strings.EqualFold), Allow: opts.Allow, Inject: opts.Inject})
 }
 
 // SetNetwork replaces a running sandbox's rules.

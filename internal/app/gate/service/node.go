@@ -13,8 +13,8 @@ import (
 // Node is where sandboxes run. It knows nothing of tenants or of E2B, and no
 // reference or id that it is given comes from a caller.
 type Node interface {
-	// Describe returns a template's hardware.
-	Describe(ctx context.Context, ref string) (snapshotfmt.Machine, error)
+	// Describe returns a template's config, which the caller does not change.
+	Describe(ctx context.Context, ref string) (*snapshotfmt.Config, error)
 	Start(ctx context.Context, ref string, opts sandbox.StartOptions) (Guest, error)
 	// Find returns a sandbox whose Info is as of now, or sandbox.ErrNoSandbox.
 	Find(ctx context.Context, id string) (Guest, error)

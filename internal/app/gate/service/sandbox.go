@@ -1,9 +1,12 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
@@ -25,11 +28,35 @@ type Spec struct {
 	AutoResume bool `json:"autoResume,omitempty"`
 	// PrivatePorts makes its ports need its TrafficToken.
 	PrivatePorts bool `json:"privatePorts,omitempty"`
+	// MaskHost is the Host of requests to its ports, and HTTPSPorts are those that speak TLS.
+	MaskHost   string   `json:"maskHost,omitempty"`
+	HTTPSPorts []uint16 `json:"httpsPorts,omitempty"`
+	Size       Size     `json:"-"`
 	// Timeout is its time-to-live. Zero ends it at once.
 	Timeout time.Duration     `json:"timeoutNanos"`
 	Env     map[string]string `json:"-"`
 	// Ephemeral ends it with this process.
 	Ephemeral bool `json:"-"`
+}
+
+// HostFor returns the Host that a port sees, in a request that came with asked.
+func (spec Spec) HostFor(port uint16, asked string) string {
+	return cmp.Or(strings.ReplaceAll(spec.MaskHost, "${PORT}", strconv.Itoa(int(port))), asked)
+}
+
+// Size is the hardware that a caller asks for. Zero fields take the template's.
+type Size struct {
+	CPUs   int
+	Memory int64
+}
+
+// Check refuses any but m, which a snapshot has fixed.
+func (s Size) Check(m snapshotfmt.Machine) error {
+	if cmp.Or(s.CPUs, m.CPUs) != m.CPUs || cmp.Or(s.Memory, m.Memory) != m.Memory {
+		return errkind.Mark(fmt.Errorf("sbxgate does not resize sandboxes, and this one's template has %d CPUs and %d MiB: build a template of the size that you need",
+			m.CPUs, m.Memory>>20), errors.ErrUnsupported)
+	}
+	return nil
 }
 
 // Record is what the gateway keeps of a sandbox. Its state and deadline are its node's.
@@ -42,6 +69,7 @@ type Record struct {
 	// TemplateID is the id that Template led to.
 	TemplateID string              `json:"templateID"`
 	Machine    snapshotfmt.Machine `json:"machine"`
+	HasWorkdir bool                `json:"hasWorkdir,omitempty"`
 	Started    time.Time           `json:"started"`
 	// AccessToken opens its commands and files, and TrafficToken its private ports.
 	AccessToken  string `json:"accessToken"`

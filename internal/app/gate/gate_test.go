@@ -1,0 +1,102 @@
+package gate
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
+)
+
+func must[T any](result T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return result
+}
+
+func newConfig(t *testing.T) Config {
+	dir := t.TempDir()
+	return Config{Host: must(host.Open(host.Options{Home: dir})), Dirs: must(home.Find(dir)), Listen: "127.0.0.1:0", Log: logging.Discard}
+}
+
+func TestBadSettingsAreRefused(t *testing.T) {
+	for want, edit := range map[string]func(*Config){
+		"--insecure-http": func(c *Config) { c.Listen = ":0" },
+		"not loopback":    func(c *Config) { c.Listen = "0.0.0.0:0" },
+		"HOST:PORT":       func(c *Config) { c.Listen = "3000" },
+		"--tls-cert":      func(c *Config) { c.TLSCert, c.TLSKey = "missing", "missing" },
+		"is a URL":        func(c *Config) { c.Allow = []string{"https://a.test"} },
+		"not a store":     func(c *Config) { c.Store = "ftp://x" },
+	} {
+		config := newConfig(t)
+		edit(&config)
+		if err := Run(t.Context(), config); !errors.Is(err, host.ErrInvalidOption) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestTLS(t *testing.T) {
+	lender := httptest.NewUnstartedServer(nil) // of a certificate, and a client that trusts it
+	lender.EnableHTTP2 = true
+	lender.StartTLS()
+	defer lender.Close()
+	config, pair := newConfig(t), lender.TLS.Certificates[0]
+	config.TLSCert = filepath.Join(t.TempDir(), "both.pem")
+	config.TLSKey = config.TLSCert
+	must(0, os.WriteFile(config.TLSCert, append(
+		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]}),
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))})...), 0o600))
+	key := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+
+	ctx, stop := context.WithCancel(t.Context())
+	listening, ended := make(chan string, 1), make(chan error)
+	config.Listening = func(url string) { listening <- url }
+	go func() { ended <- Run(ctx, config) }()
+	request := must(http.NewRequest(http.MethodGet, <-listening+"/v2/sandboxes", nil))
+	request.Header.Set("X-API-Key", key)
+	reply, err := lender.Client().Do(request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if body := must(io.ReadAll(reply.Body)); string(body) != "[]" || reply.TLS == nil || reply.ProtoMajor != 2 {
+		t.Errorf("got %s over %s", body, reply.Proto)
+	}
+	reply.Body.Close()
+	if stop(); <-ended != nil {
+		t.Error("it did not end in good order")
+	}
+}
+
+func TestIdleConnectionsMakeWayForNewcomers(t *testing.T) {
+	server := httptest.NewUnstartedServer(http.NotFoundHandler())
+	server.Config.ConnState = newWaiting(2).track
+	server.Start()
+	defer server.Close()
+	var idle []net.Conn
+	for range 2 {
+		idle = append(idle, must(net.Dial("tcp", server.Listener.Addr().String())))
+		defer idle[len(idle)-1].Close()
+	}
+	reply, err := server.Client().Get(server.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	reply.Body.Close()
+	if _, err := idle[0].Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
+		t.Errorf("the oldest idle connection: got %v, want its end", err)
+	}
+}
