@@ -71,11 +71,7 @@ func (p *planner) start(index int) (base *stage, err error) {
 	case name == "":
 		return nil, invalidf("%s is empty: give the ARG a default before the first FROM, or pass --build-arg", from.BaseName)
 	case index == p.root && placeholder.MatchString(name) && p.opts.Contexts[name] == "":
-		if !p.linting {
-			return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
-		}
-		p.warn(p.at(from.Location), "%s stands in for an image, so the build needs --from IMAGE", name)
-		base = unseenImage(name, arch)
+		return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
 	default:
 		base, err = p.outside(name, arch, p.at(from.Location))
 	}
@@ -160,7 +156,7 @@ func (p *planner) image(name, dir, arch string) (*stage, error) {
 			return nil, err
 		}
 		if opened == nil {
-			s = unseenImage(name, arch)
+			s.unseen, s.config.WorkingDir = true, "/"+unknown
 		} else if s.config, err = opened.Settings(); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		} else {
@@ -169,11 +165,4 @@ func (p *planner) image(name, dir, arch string) (*stage, error) {
 	}
 	p.images[key] = s
 	return s, nil
-}
-
-// unseenImage is what lint takes an image for that it cannot look into.
-func unseenImage(name, arch string) *stage {
-	s := &stage{name: name, arch: arch, files: imageState(nil), unseen: true}
-	s.config.WorkingDir = "/" + unknown
-	return s
 }

@@ -111,6 +111,8 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 		"FROM scratch\nRUN --mount=target=. a":           2,
 		"FROM base\nENV A=$HOME B=b\nCOPY $B /":          3,
 		"FROM base\nENV A=$HOME B=http\nEXPOSE $B":       3,
+		"FROM BASE_IMAGE":                                1,
+		"FROM base\nCOPY --chown=$UID missing /":         2,
 		"FROM base\nCOPY $HOME/a missing /":              2,
 		"FROM base\nWORKDIR /\nRUN --mount=target=. a":   3,
 		"FROM base AS a\nONBUILD COPY missing /\nFROM a": 3,
@@ -123,18 +125,17 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 }
 
 func TestLintWarnsOfWhatItCannotSettle(t *testing.T) {
-	for text, want := range map[string]string{
-		"FROM BASE_IMAGE":                        "Dockerfile:1: BASE_IMAGE stands in for an image",
-		"FROM base\nSTOPSIGNAL $SIGNAL":          "Dockerfile:2: this line cannot be checked",
-		"FROM base\nCOPY --chown=$UID missing /": "Dockerfile:2: missing not found",
-	} {
-		p := newProject(t, tree{"Dockerfile": text})
-		found, err := Lint(Options{File: p.opts.File})
-		if err != nil || len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], want) {
-			t.Errorf("%q: %v, with the warnings %q", text, err, found.Warnings)
-		}
+	p := newProject(t, tree{"Dockerfile": "FROM base\nSTOPSIGNAL $SIGNAL"})
+	found, err := Lint(Options{File: p.opts.File})
+	if err != nil || len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], "Dockerfile:2: this line cannot be checked") {
+		t.Errorf("%v, with the warnings %q", err, found.Warnings)
 	}
+}
+
+func TestAPlaceholderNeedsFrom(t *testing.T) {
 	p := newProject(t, tree{"Dockerfile": "FROM BASE_IMAGE"})
+	_, err := Lint(p.opts)
+	p.must(err)
 	p.build()
 	p.opts.From = ""
 	p.refused(ErrInvalid, "Dockerfile:1: ", "pass --from IMAGE")

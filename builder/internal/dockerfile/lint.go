@@ -7,7 +7,6 @@ import (
 
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 
-	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -34,14 +33,8 @@ func Lint(opts Options) (Findings, error) {
 	var problems []error
 	for _, s := range p.steps {
 		for _, o := range s.origins {
-			if o.kind != fromContext {
-				continue
-			}
-			err := p.unlessUnknown(s.at, contexts.selectFor(o))
-			if a, copies := s.action.(copyAction); copies && strings.Contains(a.chown, unknown) && errors.Is(err, files.ErrNotFound) {
-				p.warn(s.at, "%v", err) // the line rests on the base image, so it cannot be checked whole
-			} else {
-				problems = append(problems, s.at.locate(err))
+			if o.kind == fromContext {
+				problems = append(problems, s.at.locate(p.unlessUnknown(s.at, contexts.selectFor(o))))
 			}
 		}
 	}
