@@ -84,7 +84,7 @@ COPY --from=tools:latest tool /y
 }
 
 func TestFormsThatDockerTakes(t *testing.T) {
-	p := newProject(t, tree{"Dockerfile": `# check=error=true
+	p := newProject(t, tree{"Dockerfile": `# check=skip=all;error=true
 FROM base
 ARG TARGETOSVERSION TARGETVARIANT
 EXPOSE 8080:80 [::1]:53:53/UDP 90/
@@ -95,7 +95,7 @@ RUN --security=insecure --device=vendor.example/gpu a
 	p.equal("ports", config.ExposedPorts, map[string]struct{}{"80/tcp": {}, "53/udp": {}, "90/tcp": {}})
 	p.equal("a step's variables", p.jobs[0].command.Env, []string{pathVariable, "TARGETOSVERSION=", "TARGETVARIANT=v3", "NO_PROXY=a.test", "no_proxy=a.test"})
 	p.equal("a sandbox's variables", config.Env, []string{pathVariable})
-	for _, warning := range []string{"Dockerfile:1: Docker's build checks are not run", "Dockerfile:5: a microVM gets no device"} {
+	for _, warning := range []string{"Dockerfile:1: Docker's checks of undefined variables", "Dockerfile:5: a microVM gets no device"} {
 		if !strings.Contains(p.log.String(), warning) {
 			t.Errorf("no %q in:\n%s", warning, &p.log)
 		}

@@ -10,11 +10,13 @@ import (
 // apply evaluates one instruction in s.
 func (p *planner) apply(s *stage, command instructions.Command) error {
 	if arg, ok := command.(*instructions.ArgCommand); ok {
+		p.check(s, command)
 		return invalid(p.declare(s, arg))
 	}
 	if err := p.expand(s, command); err != nil {
 		return invalid(err)
 	}
+	p.check(s, command)
 	switch c := command.(type) {
 	case *instructions.EnvCommand:
 		if err := p.spent.spend(len(c.Env) * (len(c.Env) + len(s.variables))); err != nil {

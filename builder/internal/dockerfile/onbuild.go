@@ -53,6 +53,7 @@ func (p *planner) parseTrigger(trigger string, line int) (instructions.Command, 
 	}
 	node := tree.AST.Children[0]
 	node.StartLine, node.EndLine = line, line
+	node.PrevComment = nil // ParseCommand crashes on a check comment
 	command, err := instructions.ParseCommand(node)
 	if err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 	"unicode"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	"github.com/moby/buildkit/frontend/dockerfile/linter"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 
 	"github.com/sbxkit/sbxkit/internal/base/textfile"
@@ -29,6 +30,9 @@ type syntax struct {
 	globals []*instructions.ArgCommand
 	stages  []*instructions.Stage
 	notes   []string
+	// checks are Docker's build checks, and violations those that fail the build.
+	checks     *linter.Linter
+	violations []error
 }
 
 func (s *syntax) at(location []parser.Range) position {
@@ -63,8 +67,8 @@ func parse(file string, text []byte) (*syntax, error) {
 	if line, err := checkSize(text); err != nil {
 		return nil, position{file, line}.locate(invalid(err))
 	}
-	if options, _, location, ok := parser.ParseDirective("check", text); ok && strings.Contains(options, "error=true") {
-		s.notes = append(s.notes, fmt.Sprintf("%s: Docker's build checks are not run here, so none fails the build", s.at(location)))
+	if err := s.startChecks(text); err != nil {
+		return nil, err
 	}
 	tree, err := parser.Parse(bytes.NewReader(text))
 	if err != nil {
@@ -93,6 +97,7 @@ func parse(file string, text []byte) (*syntax, error) {
 	if len(problems) == 0 && len(s.stages) == 0 {
 		return nil, s.at(nil).locate(invalidf("there is no FROM instruction: start with one, as in FROM debian"))
 	}
+	s.checkFile(tree)
 	return s, errors.Join(problems...)
 }
 
@@ -119,7 +124,7 @@ func isStandardFrontend(name string) bool {
 }
 
 func (s *syntax) add(node *parser.Node) error {
-	instruction, err := instructions.ParseInstruction(node)
+	instruction, err := instructions.ParseInstructionWithLinter(node, s.checks)
 	if err != nil {
 		return withFix(err, node)
 	}

@@ -3,6 +3,7 @@ package dockerfile
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"runtime"
@@ -85,7 +86,7 @@ func planFile(opts Options, open imageOpener, linting bool) (*plan, error) {
 			p.warnings = append(p.warnings, fmt.Sprintf("the build argument %s is not used: no stage that is built has ARG %[1]s", name))
 		}
 	}
-	return &p.plan, nil
+	return &p.plan, errors.Join(p.violations...)
 }
 
 func (p *plan) warn(at position, format string, args ...any) {

@@ -30,6 +30,10 @@ type stage struct {
 	variables variables
 	// ownCmd says that CMD was set here, so that ENTRYPOINT leaves it be.
 	ownCmd bool
+	// For the build checks: whether a stage has set WORKDIR yet, and the
+	// instructions in this one of which only the last counts.
+	ownWorkdir bool
+	once       []string
 	// unseen says that it starts from an image that lint cannot look into.
 	unseen bool
 	// stepPrefix goes before the text of its steps.
@@ -88,7 +92,7 @@ func (s *stage) size() int {
 // derive returns a stage that starts where s ends.
 func (s *stage) derive(name string) *stage {
 	child := *s
-	child.name, child.ownCmd, child.config.OnBuild = name, false, nil
+	child.name, child.ownCmd, child.once, child.config.OnBuild = name, false, nil, nil
 	child.config.Labels = maps.Clone(s.config.Labels)
 	child.config.ExposedPorts = maps.Clone(s.config.ExposedPorts)
 	child.config.Volumes = maps.Clone(s.config.Volumes)
