@@ -48,6 +48,8 @@ type Image struct {
 type Options struct {
 	// Arch is the CPU architecture wanted, as Go spells it. The default is this machine's.
 	Arch string
+	// Variant, such as v7, prefers the newest image that such a CPU runs. The default is the plainest.
+	Variant string
 	// CacheDir keeps what is downloaded. Without one, layers stream from the registry.
 	CacheDir string
 	// BaseDir is where relative paths start. The default is the working directory.
@@ -82,14 +84,14 @@ func open(ctx context.Context, name string, opts Options) (*Image, error) {
 		if info, err := os.Stat(loc.path); err == nil && !info.IsDir() {
 			return nil, fmt.Errorf("it is a file: write oci-archive:%s", loc.path)
 		}
-		return openLayout(layoutDir(loc.path), loc.name, opts.Arch)
+		return openLayout(layoutDir(loc.path), loc.name, opts)
 	}
 	files, err := openArchive(ctx, loc.path, opts.CacheDir)
 	if err != nil {
 		return nil, err
 	}
 	if loc.transport == transportOCIArchive {
-		return openLayout(files, loc.name, opts.Arch)
+		return openLayout(files, loc.name, opts)
 	}
 	return openDockerArchive(files, loc.name, opts.Arch)
 }

@@ -70,7 +70,7 @@ func (l layout) layers(descs []ocispec.Descriptor) []Layer {
 	return layers
 }
 
-func openLayout(from files, tag, arch string) (*Image, error) {
+func openLayout(from files, tag string, opts Options) (*Image, error) {
 	var index ocispec.Index
 	if _, err := readJSONFile(from, ocispec.ImageIndexFile, &index); errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("no OCI layout is there (for the output of `docker save`, write docker-archive:FILE): %w", err)
@@ -94,7 +94,7 @@ func openLayout(from files, tag, arch string) (*Image, error) {
 	case tag != "" && len(candidates) == 0:
 		return nil, fmt.Errorf("it has no tag %q, only %s", tag, quoteAll(tags))
 	}
-	return pick(layout{from}, candidates, arch)
+	return pick(layout{from}, candidates, opts)
 }
 
 func quoteAll(names []string) string {

@@ -58,14 +58,14 @@ func decodeJSON(data []byte, v any) error {
 
 // picker looks through manifests and indexes for an architecture's image.
 type picker struct {
-	source source
-	arch   string
-	others []string // the platforms passed over
-	read   int
+	source        source
+	arch, variant string
+	others        []string // the platforms passed over
+	read          int
 }
 
-func pick(src source, candidates []ocispec.Descriptor, arch string) (*Image, error) {
-	p := &picker{source: src, arch: arch}
+func pick(src source, candidates []ocispec.Descriptor, opts Options) (*Image, error) {
+	p := &picker{source: src, arch: opts.Arch, variant: opts.Variant}
 	img, err := p.search(candidates, 0)
 	switch {
 	case img != nil || err != nil:
@@ -73,7 +73,7 @@ func pick(src source, candidates []ocispec.Descriptor, arch string) (*Image, err
 	case len(p.others) == 0:
 		return nil, errors.New("its index lists no image")
 	}
-	return nil, wrongPlatform(p.others, arch)
+	return nil, wrongPlatform(p.others, p.arch)
 }
 
 func wrongPlatform(have []string, arch string) error {
@@ -84,8 +84,13 @@ func wrongPlatform(have []string, arch string) error {
 
 // search returns nil if no candidate is for the architecture.
 func (p *picker) search(candidates []ocispec.Descriptor, depth int) (*Image, error) {
-	// amd64/v3 does not run everywhere, so the plainest variant goes first.
-	slices.SortStableFunc(candidates, func(a, b ocispec.Descriptor) int { return strings.Compare(variant(a), variant(b)) })
+	// amd64/v3 does not run everywhere, so past the variant that is wanted the plainest goes first.
+	slices.SortStableFunc(candidates, func(a, b ocispec.Descriptor) int {
+		if max(variant(a), variant(b)) <= p.variant {
+			a, b = b, a
+		}
+		return strings.Compare(variant(a), variant(b))
+	})
 	for _, desc := range candidates {
 		if desc.Platform != nil && !p.accepts(*desc.Platform) {
 			continue

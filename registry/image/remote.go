@@ -56,7 +56,7 @@ func openRemote(ctx context.Context, ref registry.Ref, opts Options) (*Image, er
 		r.root = memoryBlob("", data)
 		root = r.root.descriptor()
 	}
-	return pick(r, []ocispec.Descriptor{root}, opts.Arch)
+	return pick(r, []ocispec.Descriptor{root}, opts)
 }
 
 func (r *remote) manifest(desc ocispec.Descriptor) Layer {

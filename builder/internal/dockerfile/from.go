@@ -54,7 +54,7 @@ func (p *planner) start(index int) (base *stage, err error) {
 	if err != nil {
 		return nil, invalid(err)
 	}
-	arch, err := archOf(platform)
+	wanted, err := cpuOf(platform)
 	if err != nil {
 		return nil, err
 	}
@@ -64,16 +64,16 @@ func (p *planner) start(index int) (base *stage, err error) {
 		return nil, err
 	case earlier >= 0:
 		return p.stage(earlier)
-	case index == p.root && arch != runtime.GOARCH:
+	case index == p.root && wanted.arch != runtime.GOARCH:
 		return nil, invalidf("--platform=%s is not supported for the template's own image: a microVM here runs %s only, so remove the flag, or build on such a machine", platform, hostPlatform)
 	case p.opts.From != "" && (index == p.root || name != "" && name == p.replaced):
-		base, err = p.image(p.opts.From, "", arch)
+		base, err = p.image(p.opts.From, "", wanted)
 	case name == "":
 		return nil, invalidf("%s is empty: give the ARG a default before the first FROM, or pass --build-arg", from.BaseName)
 	case index == p.root && placeholder.MatchString(name) && p.opts.Contexts[name] == "":
 		return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
 	default:
-		base, err = p.outside(name, arch, p.at(from.Location))
+		base, err = p.outside(name, wanted, p.at(from.Location))
 	}
 	if err == nil && index == p.root {
 		p.baseDigest = base.digest
@@ -81,18 +81,27 @@ func (p *planner) start(index int) (base *stage, err error) {
 	return base, err
 }
 
-// archOf returns the architecture of [linux/]ARCH[/VARIANT], as Go spells it.
-func archOf(platform string) (string, error) {
+// cpu is an architecture as Go spells it, and a variant such as v7, which may be empty.
+type cpu struct{ arch, variant string }
+
+// cpuOf reads [linux/]ARCH[/VARIANT].
+func cpuOf(platform string) (cpu, error) {
 	parts := strings.Split(strings.ToLower(platform), "/")
 	if parts[0] == "linux" || parts[0] == "" {
-		parts = append(parts[1:], runtime.GOARCH)
+		parts = parts[1:]
+	}
+	if len(parts) == 0 {
+		return cpu{arch: runtime.GOARCH}, nil
 	}
 	aliases := map[string]string{"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64", "i386": "386", "armhf": "arm", "armel": "arm"}
 	arch := cmp.Or(aliases[parts[0]], parts[0])
 	if !slices.Contains([]string{"386", "amd64", "arm", "arm64", "loong64", "mips64le", "ppc64", "ppc64le", "riscv64", "s390x"}, arch) {
-		return "", invalidf("--platform=%s is not supported: a microVM runs Linux, so write it like %s", platform, hostPlatform)
+		return cpu{}, invalidf("--platform=%s is not supported: a microVM runs Linux, so write it like %s", platform, hostPlatform)
 	}
-	return arch, nil
+	if len(parts) > 1 {
+		return cpu{arch, "v" + strings.TrimPrefix(parts[1], "v")}, nil
+	}
+	return cpu{arch, map[string]string{"arm": "v7", "armhf": "v7", "armel": "v6"}[parts[0]]}, nil
 }
 
 // source returns the stage or image that --from names in s.
@@ -107,7 +116,7 @@ func (p *planner) source(s *stage, name string, at position) (*stage, error) {
 	case err == nil || p.stageNamed(name, len(p.stages)) >= 0:
 		return nil, invalidf("from=%s does not name an earlier stage: put that stage above this one", name)
 	}
-	found, err := p.outside(name, runtime.GOARCH, at)
+	found, err := p.outside(name, cpu{arch: runtime.GOARCH}, at)
 	if err != nil {
 		return nil, fmt.Errorf("no stage is named %s, so it was taken for an image: %w", name, err)
 	}
@@ -115,16 +124,16 @@ func (p *planner) source(s *stage, name string, at position) (*stage, error) {
 }
 
 // outside returns what a name that is no stage's stands for: a named context, or else an image.
-func (p *planner) outside(name, arch string, at position) (*stage, error) {
+func (p *planner) outside(name string, wanted cpu, at position) (*stage, error) {
 	given := cmp.Or(p.opts.Contexts[name], p.opts.Contexts[strings.TrimSuffix(name, ":latest")])
 	if given == "" {
-		return p.image(name, filepath.Dir(p.file), arch)
+		return p.image(name, filepath.Dir(p.file), wanted)
 	}
 	if layout, ok := strings.CutPrefix(given, "oci-layout://"); ok {
-		return p.image("oci:"+layout, "", arch)
+		return p.image("oci:"+layout, "", wanted)
 	}
 	if kind, _, _ := strings.Cut(given, ":"); slices.Contains([]string{"docker-image", "docker", "oci", "oci-archive", "docker-archive"}, kind) {
-		return p.image(strings.TrimPrefix(given, "docker-image://"), "", arch)
+		return p.image(strings.TrimPrefix(given, "docker-image://"), "", wanted)
 	}
 	return p.directory(name, given, at), nil
 }
@@ -141,17 +150,17 @@ func (p *planner) directory(name, dir string, at position) *stage {
 }
 
 // image presents an image as a stage with no instructions.
-func (p *planner) image(name, dir, arch string) (*stage, error) {
-	key := name + " " + arch
+func (p *planner) image(name, dir string, wanted cpu) (*stage, error) {
+	key := fmt.Sprint(name, " ", wanted)
 	if s, ok := p.images[key]; ok {
 		return s, nil
 	}
 	if err := image.CheckName(name); err != nil {
 		return nil, invalid(err)
 	}
-	s := &stage{name: name, arch: arch, files: imageState(nil)}
+	s := &stage{name: name, arch: wanted.arch, files: imageState(nil)}
 	if name != scratch {
-		opened, err := p.open(name, image.Options{Arch: arch, CacheDir: p.opts.ImageCacheDir, BaseDir: dir})
+		opened, err := p.open(name, image.Options{Arch: wanted.arch, Variant: wanted.variant, CacheDir: p.opts.ImageCacheDir, BaseDir: dir})
 		if err != nil {
 			return nil, err
 		}

@@ -2,7 +2,9 @@ package dockerfile
 
 import (
 	"fmt"
+	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -62,6 +64,24 @@ func TestAStageForAnotherCPUGivesFilesButRunsNothing(t *testing.T) {
 	p.equal("files", p.build().files, tree{"libc": file + "Z"})
 	p.write("Dockerfile", "FROM --platform=linux/s390x "+foreign+"\nRUN a"+last)
 	p.refused(ErrInvalid, "Dockerfile:2: ", "--platform=$BUILDPLATFORM")
+}
+
+func TestAStageGetsTheNewestVariantThatItsCPURuns(t *testing.T) {
+	p := newProject(t, nil)
+	for _, variant := range []string{"v6", "v7", "v5"} {
+		one, err := image.Open(t.Context(), baseImage(t, testimage.Options{}, testimage.File("libc", variant)), image.Options{})
+		p.must(err)
+		one.Config.Platform = ocispec.Platform{OS: "linux", Architecture: "arm", Variant: variant}
+		_, err = image.Write(t.Context(), "oci:"+p.dir+"/arm:"+variant, &image.Image{Config: one.Config, Layers: one.Layers})
+		p.must(err)
+	}
+	index, err := os.ReadFile(p.dir + "/arm/index.json")
+	p.must(err)
+	p.write("arm/index.json", regexp.MustCompile(`(ref\.name": ?)"v."`).ReplaceAllString(string(index), `$1"all"`))
+	for platform, want := range map[string]string{"linux/arm/v6": "v6", "arm/7": "v7", "linux/arm": "v7", "armel": "v6", "linux/arm/v8": "v7", "arm/v5": "v5"} {
+		p.write("Dockerfile", "FROM --platform="+platform+" oci:arm:all\nFROM base\nCOPY --from=0 libc /")
+		p.equal(platform, p.build().files, tree{"libc": file + want})
+	}
 }
 
 func TestNamedContexts(t *testing.T) {
