@@ -2,6 +2,7 @@ package dockerfile
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -11,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -169,6 +171,18 @@ func TestDockerignore(t *testing.T) {
 	p.equal("files under the Dockerfile's own ignore file", p.build().files, tree{"link": file + "changed"})
 	p.write("Dockerfile.dockerignore", "a\n[z\n")
 	p.refused(ErrInvalid, "Dockerfile.dockerignore:2: ")
+}
+
+func TestCopyKeepsTheAttributesOfTheContext(t *testing.T) {
+	p := newProject(t, tree{"d/tool": "T", "Dockerfile": "FROM base\nCOPY d /"})
+	for _, note := range []string{"+one", "+two"} {
+		err := syscall.Setxattr(p.dir+"/d/tool", "user.note", []byte(note), 0)
+		if errors.Is(err, errors.ErrUnsupported) {
+			t.Skip("this filesystem has no extended attributes")
+		}
+		p.must(err)
+		p.equal("files", p.build().files, tree{"tool": file + "T" + note})
+	}
 }
 
 func TestCopyFromKeepsOwnersLinksAndAttributes(t *testing.T) {

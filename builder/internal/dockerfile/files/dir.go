@@ -2,13 +2,17 @@ package files
 
 import (
 	"archive/tar"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // settled is how old a change must be before timestamps are trusted to show
@@ -61,7 +65,53 @@ func (d *Dir) Lstat(name string) (Info, error) {
 	default:
 		err = fmt.Errorf("%s is a device: add it to .dockerignore", name[1:])
 	}
+	if info.Typeflag == tar.TypeReg || info.Typeflag == tar.TypeDir {
+		info.PAXRecords, err = d.attributes(name)
+	}
 	return info, err
+}
+
+// attributes returns a file's capabilities and user attributes as tar records.
+// The others, such as its SELinux label, mean something only on this host.
+func (d *Dir) attributes(name string) (records map[string]string, err error) {
+	// Few files have any, and this look opens nothing. Only names are taken from it.
+	path := d.root.Name() + name
+	size, _ := unix.Llistxattr(path, nil)
+	if size <= 0 {
+		return nil, nil
+	}
+	list := make([]byte, size)
+	_, _ = unix.Llistxattr(path, list) // on failure the list stays empty
+	for key := range strings.SplitSeq(string(list), "\x00") {
+		if key != "security.capability" && !strings.HasPrefix(key, "user.") {
+			continue
+		}
+		value, err := d.attribute(name, key)
+		if errors.Is(err, fs.ErrPermission) { // it may be ignored; if not, reading it fails
+			return nil, nil
+		} else if err != nil {
+			return nil, err
+		}
+		if records == nil {
+			records = map[string]string{}
+		}
+		records["SCHILY.xattr."+key] = value
+	}
+	return records, nil
+}
+
+func (d *Dir) attribute(name, key string) (string, error) {
+	file, err := d.root.OpenFile("."+name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	value := make([]byte, 64<<10) // the most that Linux allows
+	size, err := unix.Fgetxattr(int(file.Fd()), key, value)
+	if err != nil {
+		return "", &fs.PathError{Op: "reading " + key + " of", Path: name[1:], Err: err}
+	}
+	return string(value[:size]), nil
 }
 
 // ReadDir implements Tree.
