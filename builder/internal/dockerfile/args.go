@@ -3,7 +3,9 @@ package dockerfile
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 )
@@ -12,9 +14,11 @@ import (
 const (
 	argDisableOnbuild = "BUILDKIT_DISABLE_ONBUILD"
 	argCacheNamespace = "BUILDKIT_CACHE_MOUNT_NS"
+	argEpoch          = "SOURCE_DATE_EPOCH"
+	argHostname       = "BUILDKIT_SANDBOX_HOSTNAME"
 )
 
-var builtInArgs = []string{argDisableOnbuild, argCacheNamespace}
+var builtInArgs = []string{argDisableOnbuild, argCacheNamespace, argEpoch, argHostname}
 
 func (p *planner) builtInArg(name string) string {
 	value, given := p.opts.BuildArgs[name]
@@ -22,6 +26,27 @@ func (p *planner) builtInArg(name string) string {
 		value, _ = p.global.variables.Get(name)
 	}
 	return value
+}
+
+// readBuiltInArgs takes those that hold for the whole build.
+func (p *planner) readBuiltInArgs() error {
+	if name := p.opts.BuildArgs[argHostname]; name != "" {
+		p.warn(p.at(nil), "%s is not supported, so steps do not get the host name %q: call hostname in those that need it", argHostname, name)
+	}
+	switch value := p.builtInArg(argEpoch); value {
+	case "":
+	case "context": // Docker finds no time in a directory either
+		p.global.variables = p.global.variables.with(argEpoch, "")
+		p.opts.BuildArgs = maps.Clone(p.opts.BuildArgs)
+		delete(p.opts.BuildArgs, argEpoch)
+	default:
+		seconds, err := strconv.ParseUint(value, 10, 32)
+		if err != nil {
+			return invalidf("%s is %.40q: write seconds since 1970, as git log -1 --format=%%ct prints them", argEpoch, value)
+		}
+		p.epoch = time.Unix(int64(seconds), 0)
+	}
+	return nil
 }
 
 // declare gives s the arguments of an ARG. Each takes its value from the command

@@ -7,6 +7,7 @@ import (
 	"net/url"
 	"path"
 	"strings"
+	"time"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/opencontainers/go-digest"
@@ -157,7 +158,10 @@ func (a copyAction) write(ctx context.Context, b *Build, s *step, layer io.Write
 }
 
 // workdirAction makes the working directory, for the user, if it is missing.
-type workdirAction struct{ dir, user string }
+type workdirAction struct {
+	dir, user string
+	epoch     time.Time
+}
 
 func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 	if c.Path == "" {
@@ -170,13 +174,17 @@ func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 		read := inputs{}
 		read.add("the directory", s.config.WorkingDir)
 		read.add("the user", s.config.User)
-		p.addCommand(s, c, workdirAction{s.config.WorkingDir, s.config.User}, read, nil)
+		if !p.epoch.IsZero() {
+			read.add(argEpoch, fmt.Sprint(p.epoch.Unix()))
+		}
+		p.addCommand(s, c, workdirAction{s.config.WorkingDir, s.config.User, p.epoch}, read, nil)
 	}
 	return nil
 }
 
 func (a workdirAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) error {
 	return b.edit(ctx, s.parent, a.user, layer, func(w *files.Writer) error {
+		w.DirTime = a.epoch
 		_, err := w.MkdirAll(a.dir)
 		return err
 	})

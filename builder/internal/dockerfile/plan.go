@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 
@@ -50,6 +51,8 @@ type planner struct {
 	planned  map[int]*stage
 	images   map[string]*stage
 	spent    budget
+	// epoch is SOURCE_DATE_EPOCH, or the zero time.
+	epoch time.Time
 }
 
 func planFile(opts Options, open imageOpener, linting bool) (*plan, error) {
@@ -70,6 +73,9 @@ func planFile(opts Options, open imageOpener, linting bool) (*plan, error) {
 	}
 	if err := p.declareGlobals(target); err != nil {
 		return nil, err
+	}
+	if err := p.readBuiltInArgs(); err != nil {
+		return nil, p.at(nil).locate(err)
 	}
 	if err := p.findRoot(target); err != nil {
 		return nil, err

@@ -8,6 +8,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/rootfs"
@@ -28,6 +29,8 @@ type Writer struct {
 	extracting bool
 	// Owner, if set, owns all that is written.
 	Owner *Owner
+	// DirTime, if set, is the time of the directories made on the way.
+	DirTime time.Time
 	// Warn, if set, is told of what is likely a mistake.
 	Warn func(string)
 }
@@ -75,7 +78,9 @@ func (w *Writer) MkdirAll(dir string) (string, error) {
 		return "", err
 	}
 	made := newDir(Owner{})
-	made.Mode = w.dirMode
+	if made.Mode = w.dirMode; !w.DirTime.IsZero() {
+		made.ModTime = w.DirTime
+	}
 	return resolved, w.writeHeader(resolved, made)
 }
 
