@@ -153,8 +153,7 @@ func TestServerHabits(t *testing.T) {
 	t.Run("an untrusted certificate is no passing fault", func(t *testing.T) {
 		server := httptest.NewTLSServer(http.NotFoundHandler())
 		defer server.Close()
-		t.Setenv("AWS_ACCESS_KEY_ID", testserver.AccessKey)
-		t.Setenv("AWS_SECRET_ACCESS_KEY", testserver.SecretKey)
+		useAWS(t, server.URL, "", "AWS_ACCESS_KEY_ID="+testserver.AccessKey, "AWS_SECRET_ACCESS_KEY="+testserver.SecretKey)
 		_, err := readBlob(t, storetest.Open(t, "s3://bucket/test", registry.Options{S3Endpoint: server.URL}), desc.Digest, 0, -1)
 		wantError(t, err, nil, "SSL_CERT_FILE")
 		wantEqual(t, "whether it was retried", strings.Contains(err.Error(), "attempts"), false)
