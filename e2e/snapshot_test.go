@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -177,6 +178,7 @@ func TestSnapshotsAreTemplates(t *testing.T) {
 	n.fails("--include-secrets", "sbxpull", "pause", id, "--push", store, "--include-project")
 	n.fails("--include-secrets", "sbxpull", "snapshot", n.id("fork", id))
 	n.ok("sbxpull", "snapshot", id, "--push", store, "--include-project", "--include-secrets")
+	n.fails("--include-secrets", "sbxpull", "snapshot", n.start(store).ID, "--push", store, "--include-project")
 	assertEqual(t, "the source's secret", n.sh(id, "cat /run/secrets/key"), "a-secret-that-nobody-read")
 }
 
@@ -318,6 +320,11 @@ func TestSnapshotsAndUpdatesThroughTheDaemon(t *testing.T) {
 	fork := must1(s.Fork(ctx, 1, host.StartOptions{Labels: map[string]string{"role": "fork"}}))(t)[0]
 	assertEqual(t, "a fork keeps the allowlist", shell(t, fork, fetch), "hello")
 	assertEqual(t, "and the deadline, but no port or name", fmt.Sprint(fork.Info().Expires.IsZero(), fork.Info().Ports, fork.Info().Name), "false []")
+	closed := must1(s.Fork(ctx, 1, host.StartOptions{Allow: []string{}}))(t)[0]
+	assertEqual(t, "a fork with an empty allowlist", shell(t, closed, fetch), "closed")
+	over, cancel := context.WithCancel(ctx)
+	cancel()
+	must(t, closed.Stop(over))
 	address := s.Info().Ports[0].Address
 	must(t, s.Update(ctx, host.Update{Revoke: []string{server.entry}, Close: []string{"8080"}}))
 	assertEqual(t, "once revoked", shell(t, s, fetch), "closed")
@@ -340,6 +347,9 @@ func TestSnapshotsAndUpdatesThroughTheDaemon(t *testing.T) {
 		resumed := must1(d.Resume(ctx, what, host.StartOptions{}))(t)
 		assertEqual(t, "resumed", shell(t, resumed, "hostname")+resumed.Info().Name, s.ID()+"work")
 	}
+	must1(s.Pause(ctx, host.SnapshotOptions{}))(t)
+	_, err := d.Resume(ctx, store+":paused", host.StartOptions{})
+	assertIs(t, err, host.ErrConflict) // it would replace later work
 	assertEqual(t, "an unknown filter", n.try("sbxpull", "ps", "--filter", "lable=job").code, 2)
 	for _, query := range []string{"filter=lable=job", "label=job=7"} {
 		assertContains(t, d.get("/v1/sandboxes?"+query), `"invalid"`)

@@ -65,12 +65,13 @@ func (s *Sandbox) fork(ctx context.Context, opts []StartOptions, began time.Time
 	forks := make([]*Sandbox, len(opts))
 	err = s.save(ctx, control.Save{Copies: true}, func(c *capture.Capture) error {
 		inherited := StartOptions{Allow: c.Options.Allow, AuditLog: c.Options.AuditLog, Labels: c.Options.Labels, OnTTL: c.Options.OnTTL, TTL: c.Options.TTL}
+		var left time.Duration
 		if c.Config.Sandbox.Paused {
 			if driver, err = s.host.matchPaused(c); err != nil {
 				return err
 			}
 		} else if !c.Expires.IsZero() {
-			inherited.TTL = max(time.Until(c.Expires), time.Second)
+			left = max(time.Until(c.Expires), time.Second)
 		}
 		parent, err := s.host.openParent(ctx, c)
 		if err != nil {
@@ -80,7 +81,11 @@ func (s *Sandbox) fork(ctx context.Context, opts []StartOptions, began time.Time
 		var starting errgroup.Group
 		for i := range forks {
 			starting.Go(func() (err error) {
-				forks[i], err = parent.start(ctx, s.Info(), launch.Spec{Driver: driver, Options: over(inherited, opts[i]), Began: began})
+				spec := launch.Spec{Driver: driver, Options: over(inherited, opts[i]), Began: began}
+				if opts[i].TTL == 0 {
+					spec.FirstTTL = left
+				}
+				forks[i], err = parent.start(ctx, s.Info(), spec)
 				return err
 			})
 		}
@@ -182,7 +187,7 @@ func (p *parent) start(ctx context.Context, from SandboxInfo, spec launch.Spec) 
 	spec.Authorities = p.Authorities
 	spec.Bundle.Memory, spec.Bundle.Rootfs = memory.Path, template.Bundle.Rootfs
 	if spec.Hold, spec.Watch = template.Hold, cmp.Or(memory.Watch, template.Watch); template.Hold != nil {
-		spec.TemplateFiles, spec.Entry = template.Bundle, template.Dir
+		spec.Entry = template.Dir
 	}
 	inner, err := launch.Start(ctx, spec)
 	if err != nil {

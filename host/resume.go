@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -115,7 +117,11 @@ func (h *Host) readPaused(r state.Record) (*capture.Capture, vmm.Driver, error) 
 func (h *Host) matchPaused(c *capture.Capture) (vmm.Driver, error) {
 	overrides := h.overrides
 	overrides.AllowEmulated = true
-	return platform.Match(h.dirs, c.Config.Platform, overrides)
+	driver, err := platform.Match(h.dirs, c.Config.Platform, overrides)
+	if err == nil && driver.Info().Jailer != "" { // the configuration has the jail's settings
+		err = h.broken
+	}
+	return driver, err
 }
 
 // resumeStored asks the store, since a sandbox may be paused to one tag again and again.
@@ -134,9 +140,11 @@ func (h *Host) resumeStored(ctx context.Context, ref string, spec launch.Spec) (
 		return nil, err
 	}
 	return h.whilePaused(ctx, was.ID, func() (*Sandbox, error) {
-		// It replaces the pause that it was stored from, or an earlier one, and no later work.
-		if local, err := state.FindPaused(h.dirs, was.ID); err == nil && local.Paused.After(lease.Bundle.Config.Created.Add(time.Second)) {
-			return nil, errkind.Mark(fmt.Errorf("sandbox %s was paused on this host after that was stored: resume it by its id, or stop it first", was.ID), ErrConflict)
+		// It replaces a pause that it is or descends from, and no other work.
+		if r, err := state.FindPaused(h.dirs, was.ID); err == nil {
+			if local, err := capture.Read(r.Dir); err != nil || !descends(was, local.Config.Sandbox) {
+				return nil, errkind.Mark(fmt.Errorf("sandbox %s is paused on this host with work that the stored one lacks: resume it by its id, or stop it first", was.ID), ErrConflict)
+			}
 		}
 		spec.Resume = was.ID
 		s, err := h.restore(context.WithoutCancel(ctx), lease, driver, spec)
@@ -145,4 +153,8 @@ func (h *Host) resumeStored(ctx context.Context, ref string, spec launch.Spec) (
 		}
 		return s, s.release(opts.Ephemeral)
 	})
+}
+
+func descends(later, earlier *snapshotfmt.Sandbox) bool {
+	return len(earlier.Pauses) > 0 && slices.Contains(later.Pauses, earlier.Pauses[len(earlier.Pauses)-1])
 }

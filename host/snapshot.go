@@ -11,7 +11,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/publish"
@@ -52,21 +51,18 @@ func (s *Sandbox) Pause(ctx context.Context, opts SnapshotOptions) (Snapshot, er
 	return result, nil
 }
 
-// fillTemplate gives a lazily started sandbox links to its whole template. Its
-// supervisor could only copy it, through the mount.
+// fillTemplate pulls the rest of a lazily started sandbox's template, or one that
+// the cache has lost. A supervisor reaches no store.
 func (s *Sandbox) fillTemplate(ctx context.Context) error {
-	origin := filepath.Join(s.host.dirs.Sandboxes(), s.ID(), state.OriginDir)
-	if _, ok := capture.TemplateDir(origin); ok || s.inner.LazyTemplate() == "" || !s.inner.Alive() {
+	origin, source := filepath.Join(s.host.dirs.Sandboxes(), s.ID(), state.OriginDir), s.inner.Source()
+	if _, ok := capture.TemplateDir(origin); ok || source == "" || s.host.broken != nil || !s.inner.Alive() {
 		return nil
 	}
-	lease, _, err := s.host.acquire(ctx, s.inner.LazyTemplate(), cache.Options{NoRecord: true, AnyPlatform: true})
+	lease, _, err := s.host.acquire(ctx, source, cache.Options{NoRecord: true, AnyPlatform: true})
 	if err != nil {
-		return fmt.Errorf("it was started lazily, and a paused sandbox needs all of its template: %w", err)
+		return fmt.Errorf("a paused sandbox needs all of its template: %w", err)
 	}
-	defer lease.Close()
-	_ = os.Mkdir(origin, 0o700)
-	_ = capture.KeepTemplate(origin, lease.Bundle, lease.Dir, os.Link) // on another filesystem it is copied after all
-	return nil
+	return lease.Close()
 }
 
 func (s *Sandbox) store(ctx context.Context, save control.Save, opts SnapshotOptions) (result Snapshot, err error) {
@@ -105,6 +101,9 @@ func (s *Sandbox) store(ctx context.Context, save control.Save, opts SnapshotOpt
 		}
 		if c.Secret != "" && len(places) > 0 && !opts.IncludeSecrets {
 			return errkind.Mark(fmt.Errorf("the guest has kept a copy of the secret %s, which anyone who can pull the snapshot could read: pass --include-secrets if they may", c.Secret), ErrRefused)
+		}
+		if c.Config.Sandbox.HoldsSecrets && opts.Push != "" && !opts.IncludeSecrets {
+			return errkind.Mark(errors.New("its template is a snapshot that was stored with a secret in it: pass --include-secrets if that may be pushed too"), ErrRefused)
 		}
 		for _, ref := range places {
 			stored, err := s.publish(ctx, c, publish.Options{Ref: ref, Signer: signer, NoCache: save.Pause})
@@ -145,9 +144,8 @@ func (s *Sandbox) publish(ctx context.Context, c *capture.Capture, opts publish.
 	}
 	last[opts.Ref.Repository()] = result.Digest
 	data, _ := json.Marshal(last) // texts always encode
-	_ = atomicfile.WriteUnflushed(c.Path(capture.SnapshotsFile), data)
-	if s.inner.Alive() {
-		_ = atomicfile.WriteUnflushed(filepath.Join(h.dirs.Sandboxes(), s.ID(), state.OriginDir, capture.SnapshotsFile), data)
+	for _, dir := range []string{filepath.Join(h.dirs.Sandboxes(), s.ID(), state.OriginDir), filepath.Join(h.dirs.Paused(), s.ID())} {
+		_ = os.WriteFile(filepath.Join(dir, capture.SnapshotsFile), data, 0o600) // it is in one of the two
 	}
 	return result, nil
 }

@@ -45,7 +45,7 @@ func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Drive
 	spec.Dirs, spec.Driver, spec.Bundle, spec.Digest = h.dirs, driver, lease.Bundle, lease.Digest
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
 	spec.Hold, spec.Watch, spec.Executable = lease.Hold, lease.Watch, h.supervisor
-	spec.Origin, spec.TemplateFiles, spec.Entry = capture.Template{Ref: lease.Ref, Config: lease.Bundle.Config}, lease.Bundle, lease.Dir
+	spec.Origin, spec.Entry = capture.Template{Ref: lease.Ref, Config: lease.Bundle.Config}, lease.Dir
 	inner, err := launch.Start(ctx, spec)
 	if err != nil {
 		return nil, err

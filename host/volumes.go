@@ -33,8 +33,5 @@ func (h *Host) Volumes() ([]Volume, error) {
 
 // RemoveVolume deletes a state volume and all that it holds, unless it is in use.
 func (h *Host) RemoveVolume(name string) error {
-	if err := state.CheckVolume(h.dirs, name, ""); err != nil {
-		return err
-	}
-	return volume.Remove(h.dirs.Volumes(), name)
+	return volume.Remove(h.dirs.Volumes(), name, func() error { return state.CheckVolume(h.dirs, name, "") })
 }

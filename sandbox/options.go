@@ -101,6 +101,8 @@ func (o StartOptions) validate() error {
 	switch {
 	case o.NoFill && !o.Lazy:
 		return errors.New("only a lazy start can go without filling: add --lazy")
+	case o.NoFill && o.OnTTL == OnTTLPause:
+		return errors.New("a sandbox that is to pause needs all of its template: remove --no-fill")
 	case o.ProjectWritable && o.Project == "":
 		return errors.New("there is no project to make writable: add --project DIR")
 	case o.StateSize != 0 && o.State == "":

@@ -49,6 +49,9 @@ type Sandbox struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	// Paused says that the sandbox ended with this snapshot, to be resumed from it.
 	Paused bool `json:"paused,omitempty"`
+	// Pauses are random ids of the sandbox's latest pauses, oldest first. They
+	// show whether one pause descends from another.
+	Pauses []string `json:"pauses,omitempty"`
 	// Project says that the guest has a project mounted.
 	Project         bool `json:"project,omitempty"`
 	ProjectWritable bool `json:"projectWritable,omitempty"`

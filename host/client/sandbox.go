@@ -43,7 +43,13 @@ func (s *Sandbox) Info() sandbox.Info {
 }
 
 // Stop ends the sandbox and removes its files. Stopping one that has ended is no error.
+// It asks even if ctx has ended, as in a deferred call.
 func (s *Sandbox) Stop(ctx context.Context) error {
+	if ctx.Err() != nil {
+		var cancel func()
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+		defer cancel()
+	}
 	err := s.client.call(ctx, http.MethodDelete, s.at(""), nil, nil)
 	if errors.Is(err, sandbox.ErrNoSandbox) {
 		return nil

@@ -88,6 +88,18 @@ func checkOptions(options httpapi.Options) (host.StartOptions, error) {
 	if err != nil {
 		return opts, err
 	}
+	// A value from the caller's variable must not be fetched anew from the daemon's.
+	keepValue := func(s *host.Secret) {
+		if s.Value != nil {
+			s.Environ = nil
+		}
+	}
+	for i := range opts.Secrets {
+		keepValue(&opts.Secrets[i])
+	}
+	for i := range opts.Inject {
+		keepValue(&opts.Inject[i].From)
+	}
 	paths := append(sourcePaths(opts.Inject), opts.Project, opts.AuditLog)
 	for _, s := range opts.Secrets {
 		paths = append(paths, s.File, s.Dir)

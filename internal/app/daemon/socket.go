@@ -76,7 +76,7 @@ func isOwner(conn *net.UnixConn) bool {
 // lost reports whether the socket's file was deleted, as with the whole cache.
 func (s *ownerSocket) lost() bool {
 	now, err := os.Stat(s.path)
-	return errors.Is(err, fs.ErrNotExist) || err == nil && !(os.SameFile(now, s.file) && flock.IsAt(s.lock, s.lock.Name()))
+	return errors.Is(err, fs.ErrNotExist) || err == nil && (!os.SameFile(now, s.file) || !flock.IsAt(s.lock, s.lock.Name()))
 }
 
 // serve serves on the socket until the server closes. If the socket

@@ -186,7 +186,7 @@ func prepare(c *Capture, opts *Options) (*snapshotfmt.Capture, error) {
 		return nil, fmt.Errorf("searching %s for secrets: %w", where, err)
 	}
 	sandbox := *cmp.Or(config.Sandbox, new(snapshotfmt.Sandbox))
-	sandbox.HoldsSecrets = found || holdsSecrets(c.Template.Bundle.Config)
+	sandbox.HoldsSecrets = sandbox.HoldsSecrets || found || holdsSecrets(c.Template.Bundle.Config)
 	sandbox.Project = c.Project != ""
 	config.Sandbox = &sandbox
 	return capture, nil

@@ -145,8 +145,9 @@ func List(dir string) ([]Info, error) {
 	return volumes, nil
 }
 
-// Remove deletes a volume, unless it is in use.
-func Remove(dir, name string) error {
+// Remove deletes a volume, unless it is in use, or one of checks fails while
+// nobody can take it.
+func Remove(dir, name string, checks ...func() error) error {
 	found, err := find(dir, name)
 	if err != nil {
 		return err
@@ -156,6 +157,11 @@ func Remove(dir, name string) error {
 		return fmt.Errorf("state volume %s: %w", name, err)
 	}
 	defer lock.Close()
+	for _, check := range checks {
+		if err := check(); err != nil {
+			return err
+		}
+	}
 	return os.Remove(found.path)
 }
 

@@ -71,9 +71,16 @@ func TemplateDir(dir string) (string, bool) {
 	return dir, err == nil
 }
 
-// KeepTemplate gives the capture in dir all of a template's files, or none: those
-// of b, and the small ones of its cache entry. put is os.Link or LinkOrCopy.
-func KeepTemplate(dir string, b snapshotfmt.Bundle, entry string, put func(from, to string) error) error {
+// IsWhole reports whether a cache entry's files are complete. Those of a lazy
+// start are not, until its fill has ended.
+func IsWhole(entry string) bool {
+	_, err := os.Stat(filepath.Join(entry, "whole.json"))
+	return err == nil
+}
+
+// KeepTemplate gives the capture in dir all the files of a template, or none. entry
+// is a whole one of the cache, or another capture's. put is os.Link or LinkOrCopy.
+func KeepTemplate(dir string, config *snapshotfmt.Config, entry string, put func(from, to string) error) error {
 	final, has := TemplateDir(dir)
 	if has {
 		return nil
@@ -83,8 +90,8 @@ func KeepTemplate(dir string, b snapshotfmt.Bundle, entry string, put func(from,
 		return err
 	}
 	defer os.RemoveAll(partial)
-	for _, name := range b.Config.FileNames() {
-		if err := put(b.Path(name), filepath.Join(partial, name)); err != nil {
+	for _, name := range config.FileNames() {
+		if err := put(filepath.Join(entry, name), filepath.Join(partial, name)); err != nil {
 			return err
 		}
 	}

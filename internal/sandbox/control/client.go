@@ -57,11 +57,11 @@ func (c *Client) Driver() vmm.Info {
 	return c.record.Driver
 }
 
-// LazyTemplate names the sandbox's template, if that is served on demand.
-func (c *Client) LazyTemplate() string {
+// Source names the sandbox's template by digest, if it runs on the cache's files.
+func (c *Client) Source() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.record.LazyTemplate
+	return c.record.Source
 }
 
 // Guest reaches the agent. Commands and copies get the sandbox's environment,

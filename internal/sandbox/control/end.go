@@ -134,7 +134,7 @@ func (c *Client) awaitEnd() bool {
 
 func (c *Client) failure() error {
 	if _, err := state.FindPaused(c.dirs, c.id); err == nil {
-		return fmt.Errorf("sandbox %s %w: `sbxpull resume %[1]s` runs it again", c.id, sandbox.ErrPaused)
+		return c.errPaused()
 	}
 	r, err := state.Failure(c.dirs, c.id)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -154,8 +154,17 @@ func (c *Client) Explain(err error) error {
 	if !errors.Is(err, wire.ErrClosed) {
 		return err
 	}
-	if !c.awaitEnd() {
-		return err
+	for lost := time.Now(); c.Alive(); time.Sleep(5 * time.Millisecond) {
+		// It may have been resumed already, under another supervisor.
+		if now, unknown := state.Find(c.dirs, c.id); unknown == nil && (now.State == sandbox.StatePaused || now.State == sandbox.StateRunning && now.Started.After(lost)) {
+			return c.errPaused()
+		} else if time.Since(lost) > exitTimeout {
+			return err
+		}
 	}
 	return cmp.Or(c.failure(), fmt.Errorf("sandbox %s %w", c.id, sandbox.ErrStopped))
+}
+
+func (c *Client) errPaused() error {
+	return fmt.Errorf("sandbox %s %w: `sbxpull resume %[1]s` runs it again", c.id, sandbox.ErrPaused)
 }

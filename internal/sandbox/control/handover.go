@@ -40,10 +40,11 @@ type Spec struct {
 	// SmallPages is for recording a hot set.
 	SmallPages bool
 	// Origin is the template. Unless Parent has its own links to them, its files
-	// are TemplateFiles, of the cache's Entry.
-	Origin        capture.Template
-	TemplateFiles snapshotfmt.Bundle
-	Entry         string
+	// are those of the cache's Entry.
+	Origin capture.Template
+	Entry  string
+	// FirstTTL, if set, stands in for Options.TTL until a resume.
+	FirstTTL time.Duration `json:",omitempty"`
 	// Parent, if set, is the capture that Bundle is made of. The launcher links
 	// it into the sandbox's directory, and sets Inherits.
 	Parent   *capture.Capture `json:"-"`

@@ -42,8 +42,8 @@ type Save struct {
 	Copies, Leaves bool
 	IncludeProject bool
 	// Pause keeps the guest stopped. The supervisor sends wire.KindStarted when the
-	// capture is whole, and makes it the paused sandbox if the client answers
-	// wire.KindEnd. If the client goes, the sandbox runs on.
+	// paused sandbox is on the disk. The client sends wire.KindAck while it works, and
+	// then wire.KindEnd, or wire.KindSignal to have the sandbox run on after all.
 	Pause bool
 }
 

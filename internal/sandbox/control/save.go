@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -60,20 +61,28 @@ func (c *Client) saveRunning(ctx context.Context, save Save, use func() error) e
 		return use()
 	}
 	m := wire.NewMessages(conn)
-	interrupt := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	// ctx does not end the wait, so that the caller knows which way it went.
 	if err = Send(m, KindRequest, request); err == nil {
 		_, err = m.Expect(wire.KindStarted)
 	}
-	if interrupt(); err != nil {
-		return outcome(ctx, err)
+	if err != nil {
+		return outcome(context.Background(), err)
 	}
-	// From here on the answer is awaited, so that the caller knows which way it went.
-	failure, decision := use(), wire.KindEnd
+	go func() {
+		for m.Send(wire.KindAck, nil) == nil {
+			time.Sleep(FlushTimeout / 6)
+		}
+	}()
+	failure, decision := context.Cause(ctx), wire.KindEnd
+	if failure == nil {
+		failure = use()
+	}
 	if failure != nil {
 		decision = wire.KindSignal
 	}
 	_ = m.Send(decision, nil) // the answer shows a failure
-	return cmp.Or(failure, outcome(context.Background(), Receive(m, wire.KindDone, new(any))))
+	err = Receive(m, wire.KindDone, new(any))
+	return cmp.Or(failure, outcome(context.Background(), err))
 }
 
 func (c *Client) linkPaused(ctx context.Context, save Save, use func(*capture.Capture) error) error {

@@ -70,6 +70,9 @@ type Options struct {
 	TTL     Duration    `json:"ttl,omitempty"`
 	Secrets []Secret    `json:"secrets,omitempty"`
 	Inject  []Injection `json:"inject,omitzero"`
+	// An empty list of these is sent, since it takes away what a fork or a resume would keep.
+	Allow []string       `json:"allow,omitzero"`
+	Ports []sandbox.Port `json:"ports,omitzero"`
 }
 
 // Secret is a host.Secret whose value is text unless it says otherwise.
@@ -82,7 +85,7 @@ type Secret struct {
 
 // NewOptions is the inverse of Decode.
 func NewOptions(opts sandbox.StartOptions) Options {
-	c := Options{StartOptions: opts, Env: opts.Env, TTL: Duration(opts.TTL), Inject: newInjections(opts.Inject)}
+	c := Options{StartOptions: opts, Allow: opts.Allow, Ports: opts.Ports, Env: opts.Env, TTL: Duration(opts.TTL), Inject: newInjections(opts.Inject)}
 	for _, s := range opts.Secrets {
 		c.Secrets = append(c.Secrets, Secret{Secret: s, Base64: s.Value, TTL: Duration(s.TTL)})
 	}
@@ -92,7 +95,7 @@ func NewOptions(opts sandbox.StartOptions) Options {
 // Decode returns what is asked of the sandbox.
 func (c Options) Decode() (sandbox.StartOptions, error) {
 	opts := c.StartOptions
-	opts.Inject = decodeInjections(c.Inject)
+	opts.Inject, opts.Allow, opts.Ports = decodeInjections(c.Inject), c.Allow, c.Ports
 	opts.Env, opts.TTL, opts.Secrets = c.Env, time.Duration(c.TTL), nil
 	for _, s := range c.Secrets {
 		s.Secret.Value, s.Secret.TTL = s.Base64, time.Duration(s.TTL)

@@ -31,6 +31,14 @@ func pausedDir(dirs home.Dirs, id string) string { return filepath.Join(dirs.Pau
 // Pause makes c the paused sandbox that r describes. Once it has returned nil, that
 // survives a power cut. Otherwise there is none.
 func (r Record) Pause(dirs home.Dirs, c *capture.Capture) error {
+	temp, err := capture.NewTemp(dirs)
+	if err != nil {
+		return err
+	}
+	defer temp.Close()
+	if c, err = c.Link(temp.Dir); err != nil { // its maker may still be pushing it
+		return err
+	}
 	r.Dir, r.Volume = c.Dir, c.Options.State
 	r.State, r.Expires, r.PID, r.VMMPID, r.VM = sandbox.StatePaused, time.Time{}, 0, 0, vmm.Spec{}
 	if err := cmp.Or(r.Write(), os.MkdirAll(dirs.Paused(), 0o700), c.Flush()); err != nil {

@@ -34,8 +34,8 @@ type Record struct {
 	VM     vmm.Spec `json:"vm"`
 	// Capabilities are what its supervisor can pass on to the agent, and do itself.
 	Capabilities []string `json:"capabilities,omitempty"`
-	// LazyTemplate names its template by digest, if that is served on demand.
-	LazyTemplate string `json:"lazyTemplate,omitempty"`
+	// Source names its template by digest, if it runs on the cache's files.
+	Source string `json:"source,omitempty"`
 	// Volume names the state volume of a paused sandbox.
 	Volume string `json:"volume,omitempty"`
 }
@@ -130,7 +130,10 @@ func (r Record) keep(dirs home.Dirs) error {
 	if err := errors.Join(err, f.Truncate(int64(len(data))), f.Close(), os.MkdirAll(filepath.Dir(path), 0o700)); err != nil {
 		return err
 	}
-	return os.Rename(f.Name(), path)
+	if os.Rename(f.Name(), path) != nil { // the first release's directories may be on another filesystem
+		return atomicfile.WriteUnflushed(path, data)
+	}
+	return nil
 }
 
 func failureFile(dirs home.Dirs, id string) string {

@@ -164,8 +164,8 @@ func withRig(t *testing.T, test func(r *rig)) {
 		record := state.Record{Dir: dir.Name(), Info: sandbox.Info{ID: filepath.Base(dir.Name()), State: sandbox.StateStarting}}
 		r := &rig{newSupervisor(control.Spec{Dirs: dirs, Bundle: snapshotfmt.Bundle{Config: config}}, record, vm), t, vm}
 		template := t.TempDir()
-		r.spec.Origin.Config, r.spec.TemplateFiles, r.spec.Entry = config, *snapshotfmt.BundleIn(template, config), template
-		for _, name := range config.FileNames() {
+		r.spec.Origin.Config, r.spec.Entry = config, template
+		for _, name := range append(config.FileNames(), "whole.json") {
 			if r.disk, err = os.Create(filepath.Join(template, name)); err != nil {
 				t.Fatal(err)
 			}

@@ -68,8 +68,8 @@ func main() int {
 		ID: h.VM.ID, Template: h.Spec.Template, Digest: h.Spec.Digest, CachedTag: h.Spec.CachedTag, State: sandbox.StateStarting,
 		VMM: h.VMM.Name, PID: os.Getpid(), VMMPID: h.VMMPID, Started: time.Now(),
 	}}, vm)
-	if files := h.Spec.TemplateFiles; filepath.Dir(files.Memory) != h.Spec.Entry && h.Spec.Entry != "" {
-		s.record.LazyTemplate = h.Spec.Origin.Ref
+	if h.Spec.Entry != "" {
+		s.record.Source = h.Spec.Origin.Ref
 	}
 	var noDisk error
 	s.disk, noDisk = os.Open(state.Disk(h.Spec.Dirs, h.VM.ID))

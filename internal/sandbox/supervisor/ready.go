@@ -55,6 +55,7 @@ func (s *supervisor) abandon(err error, reply answer) bool {
 		err = cmp.Or(s.failure, errAsked)
 	}
 	if err != nil {
+		s.paused = s.spec.Resume != "" // it still is, so its volume must not be flushed
 		if s.vm.Err() != nil || errors.Is(err, syscall.ENOSPC) {
 			err = diskspace.Explain(err, s.spec.Dirs.Cache, s.spec.Dirs.Data)
 		}
@@ -117,7 +118,7 @@ func (s *supervisor) claimWarm(r control.Request, reply answer) {
 		s.resources.Acquire(s.ctx, r.Options)
 		return nil
 	}, func(result any, err error) {
-		if err != nil && !taken.Load() {
+		if err != nil && !taken.Load() && !errors.Is(err, sandbox.ErrRefused) {
 			err = wire.ErrClosed
 		}
 		reply(result, err)
@@ -147,8 +148,11 @@ func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, fir
 			watch.Lap("attach")
 		}
 		go s.deliver()
+		if s.spec.Resume != "" { // the paused sandbox is given up only for one that works
+			return s.awaitProvisioned()
+		}
 		// The hook is the author's, so it runs as the template says, whoever asks.
-		if hook := s.spec.Bundle.Config.OnRestore; hook != nil && s.spec.Resume == "" {
+		if hook := s.spec.Bundle.Config.OnRestore; hook != nil {
 			defer watch.Lap("on_restore")
 			return s.runHook(hook, process)
 		}
@@ -163,7 +167,8 @@ func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, fir
 		s.record.Ports, s.record.Phases, s.record.Started = append(s.record.Ports, ports...), watch.Phases, time.Now()
 		s.options = o
 		s.record.Name, s.record.Labels, s.record.Allow, s.record.OnTTL = o.Name, o.Labels, o.Allow, o.OnTTL
-		s.expireIn(o.TTL)
+		s.expireIn(cmp.Or(s.spec.FirstTTL, o.TTL))
+		s.options.TTL = o.TTL
 		s.announce(sandbox.StateRunning, reply)
 	})
 }

@@ -3,6 +3,7 @@ package supervisor
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -29,6 +30,9 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
+// keptPauses is how many of a sandbox's earlier pauses a later one remembers.
+const keptPauses = 64
+
 var (
 	// errUncooperative marks a capture that the guest itself prevented.
 	errUncooperative = errors.New("the guest did not get ready to be saved")
@@ -42,8 +46,8 @@ func (s *supervisor) canSave() error {
 	return nil
 }
 
-// save captures the sandbox, after any capture that is under way. For a pause,
-// decide is asked when the capture is whole. Whatever fails, the sandbox runs on.
+// save captures the sandbox, after any capture that is under way. A pause that is
+// on the disk can still be called off by decide. Whatever fails, the sandbox runs on.
 func (s *supervisor) save(request control.Save, decide func() error, reply answer) {
 	switch {
 	case s.phase == stopping:
@@ -67,10 +71,14 @@ func (s *supervisor) save(request control.Save, decide func() error, reply answe
 	record.Paused = time.Now()
 	s.aside(func() error {
 		return s.capture(c, request, func() error {
-			if err := decide(); err != nil {
+			if err := record.Pause(s.spec.Dirs, c); err != nil {
 				return err
 			}
-			return record.Pause(s.spec.Dirs, c)
+			if err := decide(); err != nil && state.Unpause(s.spec.Dirs, record.ID) == nil {
+				capture.Sweep(s.spec.Dirs)
+				return err
+			}
+			return nil
 		})
 	}, func(err error) {
 		s.paused, s.pausing = err == nil && request.Pause, false
@@ -106,8 +114,11 @@ func (s *supervisor) describe(paused bool) *capture.Capture {
 	config.Process = s.defaults
 	before := cmp.Or(config.Sandbox, new(snapshotfmt.Sandbox))
 	config.Sandbox = &snapshotfmt.Sandbox{
-		ID: s.record.ID, Name: s.record.Name, Labels: s.record.Labels, Paused: paused, HoldsSecrets: before.HoldsSecrets,
+		ID: s.record.ID, Name: s.record.Name, Labels: s.record.Labels, Paused: paused, HoldsSecrets: before.HoldsSecrets, Pauses: before.Pauses,
 		Project: before.Project || o.Project != "", ProjectWritable: before.ProjectWritable || o.ProjectWritable,
+	}
+	if paused {
+		config.Sandbox.Pauses = slices.Concat(before.Pauses[max(0, len(before.Pauses)-keptPauses):], []string{rand.Text()})
 	}
 	kept := sandbox.StartOptions{
 		Ports: s.record.Ports, Allow: s.record.Allow, AuditLog: o.AuditLog, State: o.State,
@@ -181,7 +192,7 @@ func (s *supervisor) freeze(flushDrives bool) (frozen frozenMachine, thaw func()
 		frozen, err = s.vm.Freeze(ctx)
 	}
 	wasFrozen := err == nil
-	if err != nil {
+	if _, refused := errors.AsType[*wire.Failure](err); refused || err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("%w: %w", errUncooperative, err)
 	}
 	return frozen, sync.OnceFunc(func() {
@@ -207,9 +218,11 @@ func (s *supervisor) keepFiles(c *capture.Capture, own bool) error {
 	_ = capture.LinkOrCopy(filepath.Join(origin, capture.SnapshotsFile), c.Path(capture.SnapshotsFile)) // most have none
 	var err error
 	if dir, ok := capture.TemplateDir(origin); ok {
-		err = capture.KeepTemplate(c.Dir, *snapshotfmt.BundleIn(dir, c.Template.Config), dir, os.Link)
+		err = capture.KeepTemplate(c.Dir, c.Template.Config, dir, os.Link)
+	} else if own && capture.IsWhole(s.spec.Entry) {
+		err = capture.KeepTemplate(c.Dir, c.Template.Config, s.spec.Entry, capture.LinkOrCopy)
 	} else if own {
-		err = capture.KeepTemplate(c.Dir, s.spec.TemplateFiles, s.spec.Entry, capture.LinkOrCopy)
+		err = fmt.Errorf("they are not all in the cache: run `sbxpull pull %s`", c.Template.Ref)
 	}
 	if err != nil {
 		return fmt.Errorf("keeping the template's files: %w", err)
@@ -228,9 +241,9 @@ func (s *supervisor) keepFiles(c *capture.Capture, own bool) error {
 // can be had. It returns the directory of the sandbox's origin.
 func (s *supervisor) linkTemplate() string {
 	origin := filepath.Join(s.dir, state.OriginDir)
-	if s.spec.Entry != "" {
+	if s.spec.Entry != "" && capture.IsWhole(s.spec.Entry) {
 		_ = os.Mkdir(origin, 0o700)
-		_ = capture.KeepTemplate(origin, s.spec.TemplateFiles, s.spec.Entry, os.Link)
+		_ = capture.KeepTemplate(origin, s.spec.Origin.Config, s.spec.Entry, os.Link)
 	}
 	return origin
 }
@@ -266,13 +279,22 @@ func (s *supervisor) complete(c *capture.Capture) (err error) {
 	return c.Write()
 }
 
-// awaitDecision asks the client of a pause whether it stands.
+// awaitDecision lets the client of a pause call it off. If the client is killed
+// or stalls, the pause stands: it may have been stored already.
 func (s *supervisor) awaitDecision(conn wire.Conn, m *wire.Messages) error {
-	defer context.AfterFunc(s.ctx, func() { _ = conn.Close() })()
-	if m.Send(wire.KindStarted, nil) == nil {
-		if _, err := m.Expect(wire.KindEnd); err == nil {
+	hangUp := func() { _ = conn.Close() }
+	defer context.AfterFunc(s.ctx, hangUp)()
+	stalled := time.AfterFunc(control.FlushTimeout, hangUp)
+	defer stalled.Stop()
+	_ = m.Send(wire.KindStarted, nil) // a failure shows as one to read
+	for {
+		switch kind, _, _ := m.Receive(); kind {
+		case wire.KindAck:
+			stalled.Reset(control.FlushTimeout)
+		case wire.KindSignal:
+			return errCalledOff
+		default:
 			return nil
 		}
 	}
-	return errCalledOff
 }

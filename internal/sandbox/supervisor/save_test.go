@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -60,12 +61,10 @@ func TestAPauseThatFailsAnywhereLeavesItRunningAndTheNextIsWhole(t *testing.T) {
 			withRig(t, func(r *rig) {
 				r.runWith(sandbox.StartOptions{Secrets: []sandbox.Secret{{ID: "key", Value: []byte("hunter22")}}})
 				r.vm.on(step, refuse)
-				failed := r.capture(control.Save{Pause: true}, func() error {
-					if step == "commit" {
-						return os.WriteFile(r.spec.Dirs.Paused(), nil, 0o600)
-					}
-					return r.vm.do(context.Background(), "decide")
-				})
+				if step == "commit" {
+					_ = os.WriteFile(r.spec.Dirs.Paused(), nil, 0o600)
+				}
+				failed := r.capture(control.Save{Pause: true}, func() error { return r.vm.do(context.Background(), "decide") })
 				r.answered(failed, map[bool]string{false: "the guest says no", true: "not a directory"}[step == "commit"])
 				_ = os.Remove(r.spec.Dirs.Paused())
 				r.is(running, sandbox.StateRunning)
@@ -121,10 +120,22 @@ func TestTheTimeToLivePauses(t *testing.T) {
 	t.Run("later, if the host fails", func(t *testing.T) {
 		withRig(t, func(r *rig) {
 			r.runWith(options)
-			r.vm.on("save", refuse)
+			r.vm.on("freeze", refuse)
 			time.Sleep(2 * time.Second)
 			r.is(running, sandbox.StateRunning)
-			r.vm.on("save", nil)
+			r.vm.on("freeze", nil)
+			time.Sleep(pauseRetry)
+			r.is(ended, sandbox.StatePaused)
+		})
+	})
+	t.Run("once a lazy template is whole", func(t *testing.T) {
+		withRig(t, func(r *rig) {
+			marker := filepath.Join(r.spec.Entry, "whole.json")
+			_ = os.Rename(marker, marker+".not")
+			r.runWith(options)
+			time.Sleep(2 * time.Second)
+			r.is(running, sandbox.StateRunning)
+			_ = os.Rename(marker+".not", marker)
 			time.Sleep(pauseRetry)
 			r.is(ended, sandbox.StatePaused)
 		})
@@ -136,5 +147,29 @@ func TestTheTimeToLivePauses(t *testing.T) {
 			time.Sleep(time.Second + control.FlushTimeout)
 			r.is(ended, sandbox.StateFailed)
 		})
+	})
+}
+
+func TestAResumeThatFailsLeavesThePausedSandbox(t *testing.T) {
+	withRig(t, func(r *rig) {
+		paused := filepath.Join(r.spec.Dirs.Paused(), r.record.ID)
+		if err := (state.Record{Dir: paused, Info: sandbox.Info{ID: r.record.ID, State: sandbox.StatePaused}}).Write(); err != nil {
+			r.t.Fatal(err)
+		}
+		r.spec.Resume = r.record.ID
+		r.vm.on("prepare", refuse)
+		r.answered(r.begin(withState), "the guest says no")
+		r.is(ended, sandbox.StatePaused)
+		if strings.Contains(r.vm.history(), "flush") {
+			r.t.Error("its volume was flushed")
+		}
+	})
+}
+
+func TestAClaimThatTheTemplateIsTooOldForIsRefused(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.warmUp()
+		r.spec.Bundle.Config.Agent.Capabilities = nil
+		r.answered(r.request(control.Request{Method: control.MethodClaim, Options: sandbox.StartOptions{OnTTL: sandbox.OnTTLPause}}), "build the template again")
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
@@ -43,7 +44,7 @@ func (s *supervisor) expireAfter(wait time.Duration) {
 }
 
 // expire does nothing if the deadline has been moved since. A pause that the host
-// cannot write is tried again; one that the guest prevents becomes a stop.
+// cannot write is tried again, with the guest's network closed meanwhile; one that the guest prevents becomes a stop.
 func (s *supervisor) expire(deadline time.Time) {
 	over := fmt.Errorf("its time-to-live of %v ran out", s.options.TTL)
 	switch {
@@ -58,6 +59,7 @@ func (s *supervisor) expire(deadline time.Time) {
 				s.stop(ending{fmt.Errorf("%w, and it could not be paused: %w", over, err), sandbox.CauseTTL})
 			} else if err != nil && s.phase != stopping && deadline.Equal(s.record.Expires) {
 				s.resources.Log.Warn(fmt.Sprintf("%v, and pausing it will be tried again in %v", over, pauseRetry), "error", err)
+				s.overdue = s.resources.Network.SetPolicy(policy.Policy{}) == nil
 				s.expireAfter(pauseRetry)
 			}
 		})

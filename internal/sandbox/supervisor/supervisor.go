@@ -81,6 +81,8 @@ type supervisor struct {
 	// commands that wait for the guest to run again, if it is frozen.
 	queued, held            []func()
 	frozen, pausing, paused bool
+	// overdue says that its time is up, and its network closed until it can be paused.
+	overdue bool
 	// failure is why it stops, or nil if it was asked to.
 	failure error
 	// atEnd are told whether the end was clean.

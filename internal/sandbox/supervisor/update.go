@@ -87,7 +87,7 @@ func (s *supervisor) apply(u sandbox.Update) error {
 			return errkind.Invalid(fmt.Errorf("no port %q is forwarded: `sbxpull ps` lists them", name))
 		}
 	}
-	if len(u.Allow)+len(u.Revoke) > 0 {
+	if s.overdue && u.TTL != nil || !s.overdue && len(u.Allow)+len(u.Revoke) > 0 {
 		if err := s.resources.Network.SetPolicy(policy.Policy{Allow: allow}); err != nil {
 			return errkind.Invalid(err)
 		}
@@ -98,6 +98,7 @@ func (s *supervisor) apply(u sandbox.Update) error {
 	s.record.Ports = slices.DeleteFunc(slices.Clone(s.record.Ports), func(p sandbox.Port) bool { return slices.Contains(closing, p) })
 	s.record.Allow, s.record.OnTTL = allow, cmp.Or(u.OnTTL, s.record.OnTTL)
 	if u.TTL != nil {
+		s.overdue = false
 		s.expireIn(*u.TTL)
 	}
 	return nil

@@ -58,7 +58,7 @@ type realMachine struct {
 	kills *atomic.Value
 }
 
-func (m realMachine) OutOfMemory() bool { return m.kills.Load() != oomKills() }
+func (m realMachine) OutOfMemory() bool { return m.KilledForMemory() || m.kills.Load() != oomKills() }
 
 func (m realMachine) Freeze(ctx context.Context) (frozenMachine, error) { return m.Machine.Freeze(ctx) }
 
