@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/sandbox"
+
 	"github.com/sbxkit/sbxkit/host"
 )
 
@@ -14,7 +16,8 @@ func TestEveryOptionCrossesTheSocket(t *testing.T) {
 		Lazy: true, NoFill: true, Env: []string{"A=b"}, User: "u", Workdir: "w", Ports: []host.Port{{Address: ":1", Guest: 2}},
 		Allow: []string{"*"}, AuditLog: "/log", Project: "/src", ProjectWritable: true, AllowHome: true,
 		State: "s", StateSize: 1 << 40, TTL: 90*time.Minute + time.Microsecond,
-		OnTTL: "pause", Name: "n", Labels: map[string]string{"k": "v"},
+		Inject: []sandbox.Injection{{Host: "h", Header: "H", From: host.Secret{Value: []byte("v")}}},
+		OnTTL:  "pause", Name: "n", Labels: map[string]string{"k": "v"},
 		Secrets: []host.Secret{
 			{ID: "binary", Value: []byte{0xff, 0}},
 			{ID: "empty", Value: []byte{}},
