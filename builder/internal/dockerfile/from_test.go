@@ -11,6 +11,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
+	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -81,6 +83,22 @@ func TestAStageGetsTheNewestVariantThatItsCPURuns(t *testing.T) {
 	for platform, want := range map[string]string{"linux/arm/v6": "v6", "arm/7": "v7", "linux/arm": "v7", "armel": "v6", "linux/arm/v8": "v7", "arm/v5": "v5"} {
 		p.write("Dockerfile", "FROM --platform="+platform+" oci:arm:all\nFROM base\nCOPY --from=0 libc /")
 		p.equal(platform, p.build().files, tree{"libc": file + want})
+	}
+}
+
+func TestBaseImagesComeThroughMirrors(t *testing.T) {
+	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	p, server := newProject(t, nil), testserver.Registry(t)
+	origin, mirror := testserver.Proxy(t, server.URL), testserver.Proxy(t, server.URL)
+	tools, err := image.Open(t.Context(), baseImage(t, testimage.Options{}, testimage.File("tool", "T")), image.Options{})
+	p.must(err)
+	_, err = image.Write(t.Context(), server.Ref("tools:v1"), tools)
+	p.must(err)
+	p.opts.Registry.Mirrors = []registry.Mirror{{Origin: origin.Host, Location: mirror.Host}}
+	p.write("Dockerfile", "FROM base\nCOPY --from="+origin.Host+"/tools:v1 tool /")
+	p.equal("files", p.build().files, tree{"tool": file + "T"})
+	if asked := fmt.Sprint(origin.Traffic().Log); strings.Contains(asked, "/blobs/") || mirror.Traffic().Requests == 0 {
+		t.Errorf("the origin was asked for %s", asked)
 	}
 }
 
