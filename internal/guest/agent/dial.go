@@ -23,7 +23,7 @@ func (a *agent) dial(c *call) (wire.Record, error) {
 		return nil, err
 	}
 	conn, err := connect(netip.AddrFrom4([4]byte{127, 0, 0, 1}), d.Port)
-	if err != nil {
+	if errors.Is(err, unix.ECONNREFUSED) {
 		// Last comes a port that only the firewall's rules lead on, as to a container.
 		for _, addr := range append(listeners(d.Port), netip.AddrFrom4(wire.GuestIP)) {
 			if other, otherErr := connect(addr, d.Port); otherErr == nil {

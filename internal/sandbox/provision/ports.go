@@ -30,14 +30,41 @@ func (r *Resources) Forward(ctx context.Context, port sandbox.Port) (sandbox.Por
 		r.listeners = map[string]func(){}
 	}
 	r.listeners[listener.Addr().String()] = func() { closed(); _ = listener.Close() }
-	go Serve(listener, func(conn wire.Conn) {
+	paced := pacedListener{listener, make(chan struct{}, maxDials), open.Done()}
+	go Serve(paced, func(conn wire.Conn) {
 		defer context.AfterFunc(open, func() { _ = conn.Close() })()
 		// If nothing listens in the guest, the client sees its connection close.
-		if stream, err := r.Guest.Dial(ctx, port.Guest); err == nil {
+		stream, err := r.Guest.Dial(ctx, port.Guest)
+		if <-paced.dials; err == nil {
 			wire.Splice(conn, stream)
 		}
 	})
 	return sandbox.Port{Address: listener.Addr().String(), Guest: port.Guest}, nil
+}
+
+// maxDials is how many connections to one port may wait for the guest to take them.
+// Each costs the agent a thread, and this process a descriptor.
+const maxDials = 16
+
+// pacedListener leaves the others in the kernel's queue. Whoever gets a connection
+// takes from dials when the guest has answered.
+type pacedListener struct {
+	net.Listener
+	dials  chan struct{}
+	closed <-chan struct{}
+}
+
+func (l pacedListener) Accept() (net.Conn, error) {
+	select {
+	case l.dials <- struct{}{}:
+	case <-l.closed:
+		return nil, net.ErrClosed
+	}
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		<-l.dials
+	}
+	return conn, err
 }
 
 // ClosePort ends a port that Forward opened, and its connections.
