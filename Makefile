@@ -70,7 +70,7 @@ soak-host: images
 # The agent must stay static.
 soak-race: images
 	rm -rf bin/race
-	go build -race -o bin/race/ ./cmd/sbxbuild ./cmd/sbxpull
+	go build -race -o bin/race/ ./cmd/sbxbuild ./cmd/sbxpull ./cmd/sbxgate
 	go build -o bin/race/ ./cmd/sbxagent
 	GORACE="atexit_sleep_ms=0 log_path=$(CURDIR)/bin/race/report" SBX_TEST_BIN=$(CURDIR)/bin/race \
 		go test -race -count=1 -skip Chromium -timeout 1h ./e2e

@@ -137,7 +137,8 @@ func TestGatewayTenants(t *testing.T) {
 	assertContains(t, g.as(otherKey, "POST /sandboxes", `{"templateID": "busybox"}`), `429 {"code":429`, "its limit is 1")
 	n.ok("sbxgate", "key", "set", "other", "--max-sandboxes", "9", "--max-memory", "400MiB", "--max-stored", "1KiB")
 	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/fork", `{"count": 2}`), "429 ", "limit of 400 MiB")
-	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/pause", ""), "204 ")
+	// The SDKs' test of a pause without memory does not run in the lab.
+	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/pause", fmt.Sprintf(`{"memory": %t}`, !inLab)), "204 ")
 	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/snapshots", ""), "429 ", "its limit is 1 KiB")
 	for body, want := range map[string]string{
 		`{"timeout": -1}`: "400", `{"timeout": 1e99}`: "400", `[`: "400", `{"envVars": {"A=B": ""}}`: "400", strings.Repeat(" ", 1<<20+1): "413",
@@ -160,6 +161,7 @@ func TestGatewayTenants(t *testing.T) {
 	g.start(flags...)
 	assertEqual(t, "a file after a restart", g.ask(signedRead("note", mine.EnvdAccessToken), ""), "200 private")
 	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/connect", ""), "201 ", others.EnvdAccessToken)
+	eventually(t, "the resumed sandbox serves", func() bool { return port(others) == "200 served\n" })
 	assertEqual(t, "a snapshot after a restart", g.inside(g.made(g.key, "POST /sandboxes", `{"templateID": "saved"}`), "GET /files?path=note", ""), "200 private")
 	assertContains(t, g.as(g.key, "DELETE /templates/saved", ""), "204 ")
 	for _, info := range must1(n.host().Sandboxes())(t) {

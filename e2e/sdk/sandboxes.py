@@ -150,7 +150,7 @@ class OneSandbox(unittest.TestCase):
         self.assertRegex(visit(self.box, 8000, "/a//%2F?x;y").text, r"^/a//%2F\?x;y\nHost: inner:8000\n")
         by_header = httpx.get(URL + "/sandboxes", headers={"E2b-Sandbox-Id": self.box.sandbox_id, "E2b-Sandbox-Port": "8000"})
         self.assertRegex(by_header.text, "^/sandboxes\n")
-        door = socket.create_connection(("127.0.0.1", urlsplit(URL).port))
+        door = socket.create_connection(("127.0.0.1", urlsplit(URL).port or 80))
         with connect(f"ws://{self.box.get_host(8000)}/", sock=door, proxy=None, open_timeout=PATIENCE, close_timeout=0) as channel:
             channel.send("hello")
             self.assertEqual(channel.recv(PATIENCE), "HELLO")
@@ -209,6 +209,9 @@ class Lifecycle(unittest.TestCase):
         self.assertEqual([s.snapshot_id for s in Sandbox.list_snapshots(name="kept").next_items()], [snapshot.snapshot_id])
         clone = self.create("kept")
         self.assertEqual([Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)], [True, False])
+        orphan = clone.create_snapshot().snapshot_id
+        self.addCleanup(Sandbox.delete_snapshot, orphan)
+        self.assertEqual(self.create(orphan).files.read("note"), "child")
         clone.pause()
         self.assertEqual(clone.connect().files.read("note"), "child")
 

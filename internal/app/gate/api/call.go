@@ -6,16 +6,22 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
-// writeTimeout is how long a caller may leave an answer unread.
-const writeTimeout = 5 * time.Minute
+const (
+	// writeTimeout is how long a caller may leave an answer unread.
+	writeTimeout = 5 * time.Minute
+	// skipTimeout is how long an answer waits for a body that nobody wants.
+	skipTimeout = 2 * time.Second
+)
 
 // call is one request: its answer, and its line in the audit log.
 type call struct {
@@ -26,6 +32,7 @@ type call struct {
 	status            int
 	written           int64
 	release           func()
+	unread            atomic.Bool
 
 	mu    sync.Mutex
 	notes []slog.Attr
@@ -35,7 +42,26 @@ type callKey struct{}
 
 func newCall(w http.ResponseWriter, r *http.Request) (*call, *http.Request) {
 	c := &call{ResponseWriter: w, control: http.NewResponseController(w), id: rand.Text()[:12], began: time.Now()}
-	return c, r.WithContext(context.WithValue(r.Context(), callKey{}, c))
+	r = r.WithContext(context.WithValue(r.Context(), callKey{}, c))
+	if r.ContentLength != 0 {
+		c.unread.Store(true)
+		r.Body = body{r.Body, c}
+	}
+	return c, r
+}
+
+// body notes its end.
+type body struct {
+	io.ReadCloser
+	call *call
+}
+
+func (b body) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		b.call.unread.Store(false)
+	}
+	return n, err
 }
 
 func callOf(ctx context.Context) *call {
@@ -92,8 +118,12 @@ func (rt *Router) finish(c *call, r *http.Request) {
 	if c.release != nil {
 		c.release()
 	}
-	if r.ContentLength != 0 && c.status != http.StatusSwitchingProtocols {
-		ReadWithin(c, BodyTimeout) // for what the handler left unread
+	if c.status != http.StatusSwitchingProtocols {
+		// The server has yet to skip what is left of a short body, and to send the answer's end.
+		if c.unread.Load() {
+			ReadWithin(c, skipTimeout)
+		}
+		_ = c.control.SetWriteDeadline(time.Now().Add(BodyTimeout))
 	}
 	took, status := time.Since(c.began), cmp.Or(c.status, http.StatusOK)
 	rt.requests.WithLabelValues(c.tenant, c.route, strconv.Itoa(status)).Inc()

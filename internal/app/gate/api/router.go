@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -125,10 +124,6 @@ func handle(w http.ResponseWriter, r *http.Request, route string, h Handler) {
 	switch {
 	case err == nil:
 	case call.status == 0:
-		// Before it answers, the server reads a short body to its end.
-		if r.ContentLength != 0 {
-			ReadWithin(w, time.Second)
-		}
 		Fail(w, r, err)
 	default: // only a broken connection tells the caller that the answer is not whole
 		call.note("error", err.Error())

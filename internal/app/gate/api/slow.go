@@ -13,7 +13,7 @@ func ReadWithin(w http.ResponseWriter, limit time.Duration) (lift func()) {
 	control, deadline := http.NewResponseController(w), time.Now().Add(limit)
 	_ = control.SetReadDeadline(deadline) // every real connection has deadlines
 	return func() {
-		// One that has passed stays, or the server would wait for the rest before it answers.
+		// One that has passed stays, or closing the body would wait for its rest.
 		if time.Now().Before(deadline) {
 			_ = control.SetReadDeadline(time.Time{})
 		}

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/api"
@@ -72,7 +73,9 @@ func (s *server) forward(w http.ResponseWriter, r *http.Request, id, portText st
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failure error) {
 			if err = errGone; !gone(failure) {
-				api.Note(r.Context(), "error", failure.Error())
+				if !errors.Is(failure, syscall.ECONNREFUSED) {
+					api.Note(r.Context(), "error", failure.Error())
+				}
 				err = api.Errorf(http.StatusBadGateway, "The sandbox is running but port is not open, or gave no answer in HTTP: port %d", port)
 			}
 		},

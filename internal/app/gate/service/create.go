@@ -74,7 +74,7 @@ func (s *Service) Create(ctx context.Context, t *tenant.Tenant, spec Spec) (Sand
 	if err != nil {
 		return Sandbox{}, err
 	}
-	r := s.newRecord(Record{Spec: spec, Tenant: t.ID, TemplateID: template.ID})
+	r := s.newRecord(Record{Spec: spec, Tenant: t.ID, TemplateID: template.ID, Inherited: template.Size})
 	opts, err := s.options(t, r)
 	if err != nil {
 		return Sandbox{}, err
@@ -96,7 +96,7 @@ func (s *Service) Create(ctx context.Context, t *tenant.Tenant, spec Spec) (Sand
 	guest, err := s.config.Node.Start(ctx, template.Ref, opts)
 	if err != nil {
 		s.forget(e)
-		return Sandbox{}, err
+		return Sandbox{}, nodeError(err)
 	}
 	return s.register(ctx, e, r, guest)
 }

@@ -71,6 +71,8 @@ type Record struct {
 	Machine    snapshotfmt.Machine `json:"machine"`
 	HasWorkdir bool                `json:"hasWorkdir,omitempty"`
 	Started    time.Time           `json:"started"`
+	// Inherited is the size of its template, if that is the tenant's own.
+	Inherited int64 `json:"inherited,omitempty"`
 	// AccessToken opens its commands and files, and TrafficToken its private ports.
 	AccessToken  string `json:"accessToken"`
 	TrafficToken string `json:"trafficToken"`
@@ -192,7 +194,9 @@ func (s *Service) current(ctx context.Context, e *entry) (Sandbox, error) {
 	s.mu.Unlock()
 	guest, err := s.config.Node.Find(ctx, r.NodeID)
 	if err == nil && overdue(guest.Info()) {
-		_ = guest.Wait(ctx) // the node says how it ended
+		ending, cancel := context.WithDeadline(ctx, guest.Info().Expires.Add(endTimeout))
+		_ = guest.Wait(ending) // the node says how it ended
+		cancel()
 		guest, err = s.config.Node.Find(ctx, r.NodeID)
 	}
 	if errors.Is(err, sandbox.ErrNoSandbox) || err == nil && guest.Info().State == sandbox.StateFailed {
@@ -212,6 +216,10 @@ func (s *Service) current(ctx context.Context, e *entry) (Sandbox, error) {
 	e.running, e.stored = e.resuming || !box.Paused, size
 	return box, nil
 }
+
+// endTimeout is how long past its deadline a sandbox is waited for, so that callers
+// do not see it running while it is being paused or stopped.
+const endTimeout = 30 * time.Second
 
 func overdue(info sandbox.Info) bool {
 	return info.State == sandbox.StateRunning && !info.Expires.IsZero() && time.Now().After(info.Expires)
@@ -253,7 +261,16 @@ func (s *Service) change(ctx context.Context, t *tenant.Tenant, id string, do fu
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), changeTimeout)
 	defer cancel()
-	return do(ctx, e, box)
+	return nodeError(do(ctx, e, box))
+}
+
+// nodeError keeps what a store lacks from passing for the caller's mistake, whose
+// message the caller would be shown.
+func nodeError(err error) error {
+	if errors.Is(err, errkind.ErrNotFound) {
+		return errors.New(err.Error())
+	}
+	return err
 }
 
 // changeTimeout only ends what is stuck.

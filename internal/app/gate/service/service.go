@@ -66,7 +66,10 @@ func Open(ctx context.Context, config Config) (*Service, error) {
 		return s, nil
 	}
 	err := errors.Join(
-		load(s, sandboxesDir, func(r Record) { s.sandboxes[r.ID] = newEntry(r) }),
+		load(s, sandboxesDir, func(r Record) {
+			r.PrivatePorts = r.PrivatePorts || config.PrivatePorts
+			s.sandboxes[r.ID] = newEntry(r)
+		}),
 		load(s, templatesDir, func(t Template) { s.templates[t.ID] = t }),
 	)
 	if err != nil {

@@ -194,7 +194,8 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 		if err != nil {
 			return err
 		}
-		template.Size = stored.Stored
+		// It keeps its template's pages, also after that one is deleted.
+		template.Size = box.Inherited + stored.Stored
 		return s.AddTemplate(t, template)
 	})
 	return template, err
