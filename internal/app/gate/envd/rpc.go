@@ -3,6 +3,7 @@ package envd
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"strconv"
 	"strings"
@@ -31,6 +32,9 @@ var rpcOptions = connect.WithHandlerOptions(
 	connect.WithCodec(jsonCodec("json")), connect.WithCodec(jsonCodec("json; charset=utf-8")),
 	connect.WithReadMaxBytes(maxMessage), connect.WithCompression("gzip", nil, nil),
 )
+
+// errEnded closes a stream. Over HTTP/1.1, older SDKs cannot tell why a connection was dropped.
+var errEnded = errors.New("the sandbox was killed or reached its end of life, or was paused")
 
 type empty struct{}
 
@@ -68,7 +72,7 @@ func streaming[In, Out any](s *server, path string, keepalive Out, do func(conte
 		}
 		err := do(ctx, visitOf(ctx), in.Msg, out.send)
 		if began := out.close(); began && gone(err) {
-			panic(http.ErrAbortHandler) // an SDK then asks whether the sandbox runs
+			return connect.NewError(connect.CodeUnavailable, errEnded)
 		}
 		return rpcError(ctx, err)
 	}, rpcOptions)))
