@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
@@ -9,15 +8,12 @@ import (
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
-// BenchmarkBesideAnotherRelease holds the terminal template against one that the
-// tools in $SBX_BENCH_BESIDE build. This release's sbxpull starts both, so only
-// the guests differ. The margin of a tenth is noise.
-func BenchmarkBesideAnotherRelease(b *testing.B) {
-	dir := os.Getenv("SBX_BENCH_BESIDE")
-	if dir == "" {
-		b.Skip("set SBX_BENCH_BESIDE to a directory with another release's sbxbuild and sbxagent")
-	}
-	const ours, theirs, peer = "beside-ours:latest", "beside-theirs:latest", "the other release's template"
+// BenchmarkBesideTheReleasesTemplate holds the terminal template against one that
+// the last release builds. This release's sbxpull starts both, so only the guests
+// differ. The margin of a tenth is noise.
+func BenchmarkBesideTheReleasesTemplate(b *testing.B) {
+	dir := filepath.Join(run(b, exec.Command("../scripts/released")), "bin")
+	const ours, theirs, peer = "beside-ours:latest", "beside-theirs:latest", "the last release's template"
 	image := baseImage(b, "terminal")
 	build(b, ours, "../templates/terminal", "--from", image, "--no-base")
 	other := exec.Command(filepath.Join(dir, "sbxbuild"), "build", "../templates/terminal", "-t", theirs, "--from", image, "--no-base")

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -9,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -85,4 +88,21 @@ func TestPoolInTheCallersProcess(t *testing.T) {
 	assertEqual(t, "after the pool has closed", n.sh(s.ID(), "hostname"), s.ID())
 	must(t, s.Stop(ctx))
 	n.assertNoSandboxes()
+}
+
+func TestAGuestTouchesThePagesThatItIsAskedTo(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	info := n.start(busybox.ref(t))
+	sandbox := must1(control.Open(n.dirs, info.ID))(t)
+	mapped := func() (kib int) {
+		_, rest, _ := strings.Cut(readFile(t, fmt.Sprintf("/proc/%d/smaps_rollup", info.VMMPID)), "\nRss:")
+		must1(fmt.Sscan(rest, &kib))(t)
+		return kib
+	}
+	before := mapped()
+	must(t, sandbox.Guest().Touch(t.Context(), []sparse.Range{{Offset: 96 << 20, Length: 24 << 20}}))
+	if grown := mapped() - before; grown < 16<<10 {
+		t.Errorf("its VMM maps %d KiB more, after a touch of 24 MiB", grown)
+	}
 }

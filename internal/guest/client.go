@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -100,4 +101,13 @@ func (c *Client) Prepare(ctx context.Context, p wire.Prepare) error {
 // end. An agent without wire.CapFlushSignal skips that step.
 func (c *Client) Flush(ctx context.Context, signal syscall.Signal, grace time.Duration) error {
 	return c.call(ctx, wire.OpFlush, &wire.Flush{Signal: int(signal), Grace: grace}, nil)
+}
+
+// Touch has the guest read these ranges of its memory, as far as one request holds them.
+func (c *Client) Touch(ctx context.Context, ranges []sparse.Range) error {
+	var t wire.Touch
+	for _, r := range ranges[:min(len(ranges), wire.MaxTouch)] {
+		t.Offsets, t.Lengths = append(t.Offsets, r.Offset), append(t.Lengths, r.Length)
+	}
+	return c.call(ctx, wire.OpTouch, &t, nil)
 }

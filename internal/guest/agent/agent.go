@@ -67,6 +67,8 @@ func handlerFor(op wire.Op) handler {
 		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Exec) }
 	case wire.OpDial:
 		return (*agent).dial
+	case wire.OpTouch:
+		return (*agent).touch
 	case wire.OpAccept:
 		return (*agent).acceptClient
 	case wire.OpNetwork:

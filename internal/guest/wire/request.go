@@ -38,6 +38,7 @@ const (
 	OpRead                    // KindData follows
 	OpWrite                   // the host sends KindData, then KindEnd -> FileInfo
 	OpAccept                  // PathRequest; after KindDone the stream is a connection to a Mount's socket
+	OpTouch                   // Touch
 	opEnd
 )
 
@@ -45,7 +46,7 @@ const (
 func (op Op) String() string {
 	names := [...]string{
 		"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed",
-		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write", "accept",
+		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write", "accept", "touch",
 	}
 	if op == 0 || int(op) >= len(names) {
 		return fmt.Sprintf("operation %d", uint8(op))

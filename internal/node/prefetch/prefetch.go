@@ -4,6 +4,8 @@ package prefetch
 import (
 	"context"
 	"encoding/binary"
+	"io"
+	"math"
 	"os"
 	"slices"
 	"unsafe"
@@ -127,4 +129,18 @@ func All(ctx context.Context, bundle snapshotfmt.Bundle) {
 		}
 		f.Close()
 	}
+}
+
+// ReadMemory returns a memory file's hot ranges, once they are in the page cache.
+func ReadMemory(ctx context.Context, memory, hotFile string) []sparse.Range {
+	f, err := os.Open(memory)
+	if err != nil {
+		return nil // the VMM reports it
+	}
+	defer f.Close()
+	hot := HotMemory(hotFile, math.MaxInt64)
+	for i := 0; i < len(hot) && ctx.Err() == nil; i++ {
+		_, _ = io.Copy(io.Discard, io.NewSectionReader(f, hot[i].Offset, hot[i].Length))
+	}
+	return hot
 }

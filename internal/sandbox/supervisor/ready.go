@@ -11,10 +11,12 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/node/prefetch"
 
 	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
@@ -84,6 +86,12 @@ func (s *supervisor) load(watch *control.Stopwatch) error {
 			return err
 		}
 	}
+	// Nobody waits for a pool's sandbox. Under KVM, a page that a guest has to wait
+	// for may become its private copy, and its first touch of any page costs a fault.
+	var hot []sparse.Range
+	if s.spec.Warm && !s.spec.Bundle.Config.Platform.Emulated {
+		hot = prefetch.ReadMemory(s.ctx, s.spec.Bundle.Memory, s.spec.HotFile)
+	}
 	if err := s.guest.step(s.ctx, "the VMM did not load the snapshot", s.vm.Connect); err != nil {
 		return err
 	}
@@ -93,6 +101,9 @@ func (s *supervisor) load(watch *control.Stopwatch) error {
 	}
 	// Run once what a claim and its first command will, so that those pages are mapped by then.
 	_ = s.guest.step(s.ctx, "", func(ctx context.Context) error { // the image need not have the program
+		if len(hot) > 0 {
+			_ = s.guest.Touch(ctx, hot) // nor need its agent or its kernel be able to
+		}
 		_, err := s.guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}})
 		return err
 	})

@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/node/prefetch"
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
 	"github.com/sbxkit/sbxkit/sandbox"
@@ -222,4 +225,18 @@ func TestAnAgentIsAskedOnlyWhatItKnows(t *testing.T) {
 		}
 		r.asked("connect renew")
 	})
+}
+
+func TestOnlyUnderKVMAWaitingGuestReadsItsHotSet(t *testing.T) {
+	for emulated, want := range map[bool]string{false: "connect renew touch exec renew", true: "connect renew exec renew"} {
+		withRig(t, func(r *rig) {
+			r.spec.Bundle.Config.Platform.Emulated = emulated
+			r.spec.Bundle.Memory, r.spec.HotFile = r.disk.Name(), filepath.Join(r.spec.Entry, "hot")
+			if err := os.WriteFile(r.spec.HotFile, prefetch.Encode(snapshotfmt.HotSet{}.With(snapshotfmt.FileMemory, 1)), 0o600); err != nil {
+				r.t.Fatal(err)
+			}
+			r.warmUp()
+			r.asked(want)
+		})
+	}
 }
