@@ -28,6 +28,7 @@ images: tools
 	scripts/base-image terminal
 	scripts/base-image chromium
 	scripts/base-image base
+	scripts/interpreter-image
 	scripts/sdks
 	scripts/released
 
@@ -37,6 +38,7 @@ lint: tools
 	scripts/check-api
 	scripts/check-sdk-tests
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
+	mypy --strict --cache-dir /dev/null --no-site-packages --ignore-missing-imports --allow-subclassing-any templates/code-interpreter-v1/*.py
 	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 
 unit: tools

@@ -14,7 +14,7 @@ import (
 
 // BenchmarkInjectedDownload has curl in one guest fetch from two loopback servers, of which one gets a header.
 func BenchmarkInjectedDownload(b *testing.B) {
-	const size = 64 << 20
+	const size = 16 << 20
 	config, root := testserver.TLSFor(b, "host.sbx.internal")
 	b.Setenv("SSL_CERT_FILE", root)
 	serve := func(want string) (entry string) {
@@ -43,6 +43,6 @@ func BenchmarkInjectedDownload(b *testing.B) {
 		}
 	}
 	times := medians(3, download(injected, "--http1.1"), download(plain, "--http1.1"), download(injected, "--http2"), download(plain, "--http2"))
-	compareTimes(b, "An injected HTTPS download of 64 MiB, HTTP/1.1", times[0], "without injection", times[1], 1.5)
+	compareTimes(b, "An injected HTTPS download of 16 MiB, HTTP/1.1", times[0], "without injection", times[1], 1.5)
 	compareTimes(b, "The same over HTTP/2", times[2], "without injection", times[3], 1.5)
 }

@@ -34,7 +34,7 @@ func publishSnapshot(t *testing.T, opts Options, snapshot snapshottest.Options, 
 	if err := opts.complete(); err != nil {
 		t.Fatal(err)
 	}
-	j := must(newJob(t.Context(), t.TempDir(), nil, nil))
+	j := must(newJob(t.Context(), t.TempDir(), "", nil, nil))
 	snapshot.Pages = cmp.Or(snapshot.Pages, 64)
 	b := &build{job: j, opts: opts, bundle: snapshottest.NewBundle(t, snapshot), inventory: &inventory, kernel: new(kernel.Kernel)}
 	b.platform = b.bundle.Config.Platform

@@ -52,7 +52,7 @@ func Build(ctx context.Context, opts Options) (*Result, error) {
 	if err := opts.complete(); err != nil {
 		return nil, err
 	}
-	j, err := newJob(ctx, opts.Home, opts.Log, redact.New(opts.Secrets))
+	j, err := newJob(ctx, opts.Home, opts.CacheDir, opts.Log, redact.New(opts.Secrets))
 	if err != nil {
 		return nil, err
 	}

@@ -66,7 +66,7 @@ func TestResolve(t *testing.T) {
 }
 
 func TestAStageThatIsStuckEndsWithItsName(t *testing.T) {
-	j := must(newJob(t.Context(), t.TempDir(), nil, nil))
+	j := must(newJob(t.Context(), t.TempDir(), "", nil, nil))
 	result, err := j.finish(j.stage(t.Context(), "pack", time.Millisecond, func(ctx context.Context, _ *Stage) error {
 		<-ctx.Done()
 		return fmt.Errorf("writing a pack: %w", ctx.Err())
@@ -92,7 +92,7 @@ func TestASecretAnywhereInTheSnapshotIsRefused(t *testing.T) {
 		"image's settings":   func(b *snapshotfmt.Bundle) { b.Config.Process.Labels = map[string]string{"token": secret} },
 	} {
 		secrets := map[string][]byte{"token": []byte(secret + "\n")}
-		j := must(newJob(t.Context(), t.TempDir(), nil, redact.New(secrets)))
+		j := must(newJob(t.Context(), t.TempDir(), "", nil, redact.New(secrets)))
 		b := &build{job: j, opts: Options{Secrets: secrets}, bundle: snapshottest.NewBundle(t, snapshottest.Options{Pages: 8})}
 		leak(b.bundle)
 		_, err := j.finish(b.searchSnapshot(t.Context()))

@@ -27,6 +27,8 @@ import (
 type ImageOptions struct {
 	// Home stands in for $SBX_HOME.
 	Home string
+	// CacheDir is as in Options.
+	CacheDir string
 	// AllowEmulated and AllowOtherHost lift the refusals that they do on a host.
 	AllowEmulated, AllowOtherHost bool
 	// Log gets progress.
@@ -48,7 +50,7 @@ func WriteImage(ctx context.Context, ref registry.Ref, dest string, opts ImageOp
 	if err := image.CheckDestination(dest); err != nil {
 		return nil, mark(err, ErrInvalid)
 	}
-	j, err := newJob(ctx, opts.Home, opts.Log, nil)
+	j, err := newJob(ctx, opts.Home, opts.CacheDir, opts.Log, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package builder
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,19 +30,21 @@ const (
 // job is what a build and a verification share: a work directory, a log, and
 // a result that their stages fill in.
 type job struct {
-	dirs    home.Dirs
-	work    *workdir.Dir
-	stores  stores
-	secrets *redact.Set
-	screen  io.Writer
-	log     *buildlog.Log
-	begun   time.Time
-	result  *Result
+	dirs home.Dirs
+	// cacheDir holds work, and what one build keeps for the next.
+	cacheDir string
+	work     *workdir.Dir
+	stores   stores
+	secrets  *redact.Set
+	screen   io.Writer
+	log      *buildlog.Log
+	begun    time.Time
+	result   *Result
 	// template is the one that result describes, once there is one.
 	template *snapshotfmt.Template
 }
 
-func newJob(ctx context.Context, homeDir string, screen io.Writer, secrets *redact.Set) (*job, error) {
+func newJob(ctx context.Context, homeDir, cacheDir string, screen io.Writer, secrets *redact.Set) (*job, error) {
 	if screen == nil {
 		screen = io.Discard
 	}
@@ -51,7 +54,10 @@ func newJob(ctx context.Context, homeDir string, screen io.Writer, secrets *reda
 		return nil, err
 	}
 	j.dirs = j.stores.dirs
-	if j.work, err = workdir.New(ctx, filepath.Join(j.dirs.Builds(), "work")); err != nil {
+	if j.cacheDir, err = filepath.Abs(cmp.Or(cacheDir, j.dirs.Builds())); err != nil {
+		return nil, err
+	}
+	if j.work, err = workdir.New(ctx, filepath.Join(j.cacheDir, "work")); err != nil {
 		return nil, j.blameDisk(ctx, fmt.Errorf("making a work directory: %w", err))
 	}
 	return j, nil

@@ -43,6 +43,9 @@ type Options struct {
 
 	// NoCache runs every Dockerfile step, and builds even if nothing has changed.
 	NoCache bool
+	// CacheDir holds the build's work, and its cached steps, images and filesystems, in
+	// place of Home's. Builds of people who do not trust each other need one each.
+	CacheDir string
 	// CacheFrom and CacheTo keep Dockerfile steps in stores.
 	CacheFrom []registry.Ref
 	CacheTo   registry.Ref

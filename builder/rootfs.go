@@ -23,7 +23,7 @@ func (b *build) makeRootfs(ctx context.Context) error {
 		for _, layer := range layers {
 			key += " " + layer.Digest.String()
 		}
-		cache := rootcache.Cache{Dir: filepath.Join(b.dirs.Builds(), "rootfs"), Limit: rootfsCacheSize}
+		cache := rootcache.Cache{Dir: filepath.Join(b.cacheDir, "rootfs"), Limit: rootfsCacheSize}
 		b.rootfs = filepath.Join(b.work.Path, snapshotfmt.FileRootfs)
 		written, cached := cache.Get(digest.FromString(key), b.rootfs)
 		if !cached {

@@ -78,7 +78,7 @@ func classifySource(err error) error {
 	return classifyLeak(err)
 }
 
-func (b *build) imageCache() string { return filepath.Join(b.dirs.Builds(), "images") }
+func (b *build) imageCache() string { return filepath.Join(b.cacheDir, "images") }
 
 func (b *build) openSource(ctx context.Context) (err error) {
 	s := b.source
@@ -105,7 +105,7 @@ func (b *build) openSource(ctx context.Context) (err error) {
 
 func (b *build) planDockerfile() (err error) {
 	s, options := b.source, dockerfileOptions(b.recipe, b.opts)
-	options.CacheDir, options.ImageCacheDir, options.Log = filepath.Join(b.dirs.Builds(), "dockerfile"), b.imageCache(), b.log
+	options.CacheDir, options.ImageCacheDir, options.Log = filepath.Join(b.cacheDir, "dockerfile"), b.imageCache(), b.log
 	options.SSH = map[string]agent.Agent{}
 	for id, paths := range b.opts.SSH {
 		lent, err := sshagent.Open(paths)

@@ -37,7 +37,7 @@ func TestImagesComeByTheConfiguredRoute(t *testing.T) {
 		storetest.Check(t, os.MkdirAll(dirs.Config, 0o700))
 		storetest.Check(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
 		storetest.Check(t, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte("FROM "+strings.TrimPrefix(route.Image, "http://")), 0o600))
-		j := must(newJob(t.Context(), filepath.Join(dir, "home"), nil, nil))
+		j := must(newJob(t.Context(), filepath.Join(dir, "home"), "", nil, nil))
 		for _, text := range []string{"from: " + route.Image, "dockerfile: Dockerfile"} {
 			r := must(recipe.Parse(filepath.Join(dir, "template.yaml"), []byte("name: demo\n"+text)))
 			b := &build{job: j, opts: Options{Recipe: r}, recipe: r, source: newSource(t.Context())}

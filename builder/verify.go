@@ -54,7 +54,7 @@ func Verify(ctx context.Context, ref registry.Ref, opts VerifyOptions) (*Result,
 	if err := cmp.Or(checkClones(opts.Clones, true), egress.Policy{Allow: opts.Allow}.Validate()); err != nil {
 		return nil, mark(err, ErrInvalid)
 	}
-	j, err := newJob(ctx, opts.Home, opts.Log, nil)
+	j, err := newJob(ctx, opts.Home, "", opts.Log, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -15,14 +15,14 @@ import (
 	"strings"
 )
 
-//go:embed starter.yaml base terminal chromium
+//go:embed starter.yaml base terminal chromium code-interpreter-v1
 var embedded embed.FS
 
 // ErrNoExample means that no example has the name.
 var ErrNoExample = errors.New("no such example")
 
 // Examples returns the names of the examples.
-func Examples() []string { return []string{"base", "chromium", "terminal"} }
+func Examples() []string { return []string{"base", "chromium", "code-interpreter-v1", "terminal"} }
 
 // Init writes an example into dir, and returns the paths that it wrote. With no
 // example named it writes a recipe to fill in, and a Dockerfile unless dir has

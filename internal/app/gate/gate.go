@@ -18,6 +18,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/daemon"
 	"github.com/sbxkit/sbxkit/internal/app/gate/api"
+	"github.com/sbxkit/sbxkit/internal/app/gate/builds"
 	"github.com/sbxkit/sbxkit/internal/app/gate/control"
 	"github.com/sbxkit/sbxkit/internal/app/gate/envd"
 	"github.com/sbxkit/sbxkit/internal/app/gate/local"
@@ -120,6 +121,12 @@ func Run(ctx context.Context, config Config) error {
 	if err := g.mount(ctx); err != nil {
 		return err
 	}
+	g.mountMCP()
+	building := builds.Open(ctx, builds.Config{
+		Service: g.service, Host: g.Host, Forget: node.RemoveTemplate, Keys: g.keys, Dirs: g.Dirs, VMM: g.VMM, Kernel: g.Kernel, Log: g.Log,
+	})
+	building.Mount(g.router)
+	background.Go(building.Wait)
 	background.Go(func() { g.cleanUpLoop(ctx) })
 	return g.serve(ctx, door)
 }

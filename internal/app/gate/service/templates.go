@@ -186,6 +186,8 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 	if s.config.Store != "" {
 		opts = sandbox.SnapshotOptions{Push: template.Ref}
 	}
+	// A header rule's value may be any common text, and is the tenant's own, as the snapshot is.
+	opts.IncludeSecrets = true
 	err := s.change(ctx, t, id, func(ctx context.Context, _ *entry, box Sandbox) error {
 		if err := s.CheckStored(t, 0); err != nil {
 			return err
