@@ -9,6 +9,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 func init() { root.AddCommand(newImageCommand()) }
@@ -26,11 +27,7 @@ DEST is a registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive:
 ` + refHelp,
 		Example: "  sbxbuild image terminal:latest oci:toolbox:latest",
 		Args:    cobra.ExactArgs(2),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			ref, err := parseRef(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(parseRef, func(cmd *cobra.Command, ref registry.Ref, args []string) error {
 			opts.Log = cmd.ErrOrStderr()
 			written, err := builder.WriteImage(cmd.Context(), ref, args[1], opts)
 			if err != nil {
@@ -39,7 +36,7 @@ DEST is a registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive:
 			return cli.Print(cmd, written, func(w io.Writer) {
 				fmt.Fprintf(w, "%s: %s, %s\n", written.Name, written.Digest, units.FormatSize(written.Size))
 			})
-		},
+		}),
 	}
 	cmd.Flags().BoolVar(&opts.AllowEmulated, "allow-emulated", false, "restore an emulated template although Firecracker can run here")
 	cmd.Flags().BoolVar(&opts.AllowOtherHost, "allow-other-host", false, "restore a template made on another CPU model or host kernel")

@@ -35,11 +35,7 @@ func newInspectCommand() *cobra.Command {
 		Long: `Show each variant that REF names, newest first. This reads only manifests and
 indexes, and works for templates that this machine cannot restore.`,
 		Args: cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			store, err := openStore(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(openStore, func(cmd *cobra.Command, store registry.Store, _ []string) error {
 			variants, err := inspect(cmd.Context(), store)
 			if err != nil {
 				return fmt.Errorf("inspecting %s: %w", store.Ref(), err)
@@ -56,7 +52,7 @@ indexes, and works for templates that this machine cannot restore.`,
 					v.print(w)
 				}
 			})
-		},
+		}),
 	}
 }
 

@@ -25,11 +25,7 @@ directory that is a true compare-and-swap.`,
 		Example: `  sbxbuild tag s3://bucket/chromium:nightly stable
   sbxbuild tag s3://bucket/chromium@4f1c9a07be52 stable --if-current 90d2c1e7a3b8`,
 		Args: cobra.ExactArgs(2),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			store, err := openStore(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(openStore, func(cmd *cobra.Command, store registry.Store, args []string) error {
 			tag, err := newTag(store.Ref(), args[1])
 			if err != nil {
 				return cli.Usagef("%w", err)
@@ -50,7 +46,7 @@ directory that is a true compare-and-swap.`,
 					fmt.Fprintf(w, "was\t%s\n", result.Previous)
 				}
 			})
-		},
+		}),
 	}
 	cmd.Flags().StringVar(&ifCurrent, "if-current", "", "the `digest` that NEW must name now, or none if it must not exist")
 	return cmd

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -28,17 +29,13 @@ is not checked: it repeats in every clone, unless on_restore reseeds it.
 
 ` + refHelp,
 		Args: cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			ref, err := parseRef(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(parseRef, func(cmd *cobra.Command, ref registry.Ref, _ []string) (err error) {
 			if opts.Keys, err = sign.LoadKeys(keys...); err != nil {
 				return cli.Usagef("%w", err)
 			}
 			opts.Log, opts.Limits, opts.Clones = cmd.ErrOrStderr(), flags.limits, flags.clones
 			return flags.run(cmd, printVerified, func(ctx context.Context) (*builder.Result, error) { return builder.Verify(ctx, ref, opts) })
-		},
+		}),
 	}
 	flags.add(cmd)
 	f := cmd.Flags()

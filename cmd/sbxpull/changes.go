@@ -24,11 +24,8 @@ func newChangesCommand() *cobra.Command {
 		Short:             "List what a sandbox changed in its writable project, or write it as a tar",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			sandbox, err := findSandbox(cmd, args[0])
+		RunE: cli.OnFirst(findSandbox, func(cmd *cobra.Command, sandbox *host.Sandbox, _ []string) error {
 			switch {
-			case err != nil:
-				return err
 			case tarFile == "-":
 				return toStdout(cmd, func(w io.Writer) error { return sandbox.ExportChanges(cmd.Context(), w) })
 			case tarFile != "":
@@ -46,7 +43,7 @@ func newChangesCommand() *cobra.Command {
 					printChange(w, c)
 				}
 			})
-		},
+		}),
 	}
 	cmd.Flags().StringVar(&tarFile, "tar", "", "write the changed files to `FILE`, or to stdout with -; .wh.NAME marks a deletion")
 	return cmd

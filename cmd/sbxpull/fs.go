@@ -42,13 +42,9 @@ func newFsCommand(use, short string, args cobra.PositionalArgs, run func(fsCall)
 	var as sandbox.Access
 	cmd := &cobra.Command{
 		Use: use, Short: short, Args: args, ValidArgsFunction: completeSandboxes,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			s, err := findSandbox(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(findSandbox, func(cmd *cobra.Command, s *host.Sandbox, args []string) error {
 			return run(fsCall{cmd, s, args[1:], as})
-		},
+		}),
 	}
 	cmd.Flags().StringVarP(&as.User, "user", "u", "", "act for `USER[:GROUP]`, who owns what is made")
 	cmd.Flags().BoolVar(&as.Restricted, "restricted", false, "allow only what the user may do, not what root may")

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
@@ -21,11 +22,7 @@ func newLogsCommand() *cobra.Command {
 		Short:             "Print the end of a sandbox's console",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			sandbox, err := findSandbox(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(findSandbox, func(cmd *cobra.Command, sandbox *host.Sandbox, _ []string) error {
 			console, err := sandbox.Console(cmd.Context())
 			if kept := sandbox.Info().Console; err != nil && kept == "" {
 				return err
@@ -38,6 +35,6 @@ func newLogsCommand() *cobra.Command {
 					fmt.Fprint(w, printable.Text(line))
 				}
 			}), err)
-		},
+		}),
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/sandbox"
@@ -23,11 +24,7 @@ func newTopCommand() *cobra.Command {
 		Short:             "List the commands that run in a sandbox, and detached ones that ended",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeSandboxes,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			s, err := findSandbox(cmd, args[0])
-			if err != nil {
-				return err
-			}
+		RunE: cli.OnFirst(findSandbox, func(cmd *cobra.Command, s *host.Sandbox, _ []string) error {
 			table, err := s.Processes(cmd.Context())
 			if err != nil {
 				return err
@@ -39,7 +36,7 @@ func newTopCommand() *cobra.Command {
 						p.PID, cell(cmp.Or(p.User, "root")), processKind(p), cell(cmp.Or(p.Tag, "-")), processState(p), cell(strings.Join(p.Argv, " ")))
 				}
 			})
-		},
+		}),
 	}
 }
 

@@ -87,3 +87,14 @@ func Main(root *cobra.Command, classify func(error) int) int {
 	}
 	return classify(err)
 }
+
+// OnFirst returns a RunE that gives run what open makes of the first argument.
+func OnFirst[T any](open func(*cobra.Command, string) (T, error), run func(*cobra.Command, T, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		first, err := open(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		return run(cmd, first, args)
+	}
+}
