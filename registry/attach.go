@@ -72,15 +72,10 @@ func (r *repository) attached(ctx context.Context, tag string) (backend.Manifest
 }
 
 // referrers gives ErrNotFound if the registry lacks that API.
-func (r *repository) referrers(ctx context.Context, subject digest.Digest) (found []ocispec.Descriptor, err error) {
-	err = r.retry(ctx, "listing signatures", func() error {
-		found, err = r.oci().Referrers(ctx, subject, maxGraphManifests/2)
-		return err
+func (r *repository) referrers(ctx context.Context, subject digest.Digest) ([]ocispec.Descriptor, error) {
+	return ask(ctx, r, "listing signatures", func(ctx context.Context) ([]ocispec.Descriptor, error) {
+		return r.oci().Referrers(ctx, subject, maxGraphManifests/2)
 	})
-	if err != nil {
-		return nil, err
-	}
-	return found, nil
 }
 
 // attach adds the entries of a to those that its tag holds already.

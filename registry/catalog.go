@@ -66,10 +66,7 @@ func (r *repository) readTags(ctx context.Context, want func(tagged) bool) (foun
 	var tags []string
 	var digests map[string]digest.Digest
 	if table, ok := r.backend.(backend.TagTable); ok {
-		err = r.retry(ctx, "listing tags", func() (err error) {
-			digests, err = table.AllTags(ctx)
-			return err
-		})
+		digests, err = ask(ctx, r, "listing tags", table.AllTags)
 		tags = slices.Sorted(maps.Keys(digests))
 	} else {
 		tags, err = r.tags(ctx)
@@ -134,9 +131,7 @@ func (r *repository) soundCatalog(ctx context.Context, want func(tagged) bool) (
 func reach(set digestSet, all []tagged, keep func(tagged) bool) digestSet {
 	for _, t := range all {
 		if keep(t) {
-			for d := range t.graph.digests {
-				set.add(d)
-			}
+			maps.Copy(set, t.graph.digests)
 		}
 	}
 	return set

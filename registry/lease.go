@@ -163,11 +163,7 @@ func (r *repository) leased(ctx context.Context, kind string) (digests digestSet
 	if !ok {
 		return digestSet{}, nil, nil
 	}
-	var leases []backend.Lease
-	err = r.retry(ctx, "reading leases", func() error {
-		leases, err = store.Leases(ctx, kind)
-		return err
-	})
+	leases, err := ask(ctx, r, "reading leases", func(ctx context.Context) ([]backend.Lease, error) { return store.Leases(ctx, kind) })
 	digests = digestSet{}
 	for _, lease := range leases {
 		var record leaseRecord

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -229,12 +230,7 @@ func (r Ref) Repository() string {
 }
 
 // TagOrDigest is the digest if r has one, else the tag.
-func (r Ref) TagOrDigest() string {
-	if r.Digest != "" {
-		return string(r.Digest)
-	}
-	return r.Tag
-}
+func (r Ref) TagOrDigest() string { return cmp.Or(string(r.Digest), r.Tag) }
 
 // WithTag returns the reference to tag in the same repository.
 func (r Ref) WithTag(tag string) Ref {

@@ -81,12 +81,8 @@ func (r *repository) StatBlob(ctx context.Context, d digest.Digest) (int64, erro
 }
 
 // stat is StatBlob for what r holds itself.
-func (r *repository) stat(ctx context.Context, d digest.Digest) (size int64, err error) {
-	err = r.retry(ctx, "looking for blob "+string(d), func() error {
-		size, err = r.backend.StatBlob(ctx, d)
-		return err
-	})
-	return size, err
+func (r *repository) stat(ctx context.Context, d digest.Digest) (int64, error) {
+	return ask(ctx, r, "looking for blob "+string(d), func(ctx context.Context) (int64, error) { return r.backend.StatBlob(ctx, d) })
 }
 
 // has reports whether the blob is there, at its full size.
@@ -224,11 +220,8 @@ func (r *repository) setTag(ctx context.Context, tag string, m backend.Manifest,
 }
 
 // tags lists the repository's tags in order.
-func (r *repository) tags(ctx context.Context) (tags []string, err error) {
-	err = r.retry(ctx, "listing tags", func() error {
-		tags, err = r.backend.Tags(ctx)
-		return err
-	})
+func (r *repository) tags(ctx context.Context) ([]string, error) {
+	tags, err := ask(ctx, r, "listing tags", r.backend.Tags)
 	tags = slices.DeleteFunc(tags, func(tag string) bool { return CheckTag(tag) != nil })
 	slices.Sort(tags)
 	return slices.Compact(tags), err

@@ -22,6 +22,15 @@ func (r *repository) retry(ctx context.Context, step string, try func() error) e
 	return r.retryAs(ctx, step+" in "+r.ref.Repository(), try)
 }
 
+// ask is retry for a call that has an answer.
+func ask[T any](ctx context.Context, r *repository, step string, try func(context.Context) (T, error)) (answer T, err error) {
+	err = r.retry(ctx, step, func() error {
+		answer, err = try(ctx)
+		return err
+	})
+	return answer, err
+}
+
 func (r *repository) retryAs(ctx context.Context, step string, try func() error) error {
 	for failures := 1; ; failures++ {
 		err := try()

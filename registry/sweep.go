@@ -51,11 +51,7 @@ func (c *collector) sweep(ctx context.Context, store backend.Sweepable, leased d
 
 // findGarbage returns the blobs to delete, and drops the signatures of those.
 func (c *collector) findGarbage(ctx context.Context, store backend.Sweepable, leased digestSet) ([]backend.Blob, error) {
-	var blobs []backend.Blob
-	err := c.repo.retry(ctx, "listing blobs", func() (err error) {
-		blobs, err = store.Blobs(ctx)
-		return err
-	})
+	blobs, err := ask(ctx, c.repo, "listing blobs", store.Blobs)
 	if err != nil {
 		return nil, err
 	}

@@ -62,8 +62,10 @@ func (s *Store) Referrers(ctx context.Context, subject digest.Digest, limit int)
 		return found[:limit], nil
 	case found == nil && (errors.Is(err, httpx.ErrGarbled) || httpx.Status(err) != 0 && !errors.Is(err, backend.ErrTemporary)):
 		return nil, backend.ErrNotFound
+	case err != nil:
+		return nil, err
 	}
-	return found, err
+	return found, nil
 }
 
 // eachPage follows a listing from one Link to the next.
