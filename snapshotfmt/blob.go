@@ -3,7 +3,6 @@ package snapshotfmt
 import (
 	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -26,12 +25,7 @@ type Sink interface {
 }
 
 func describe(mediaType string, data []byte) ocispec.Descriptor {
-	return ocispec.Descriptor{MediaType: mediaType, Digest: digestOf(data), Size: int64(len(data))}
-}
-
-func digestOf(data []byte) digest.Digest {
-	sum := sha256.Sum256(data)
-	return digest.NewDigestFromBytes(digest.SHA256, sum[:])
+	return ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(data), Size: int64(len(data))}
 }
 
 func putBlob(ctx context.Context, sink Sink, mediaType string, data []byte) (ocispec.Descriptor, error) {
@@ -51,7 +45,7 @@ func readBlob(ctx context.Context, source Source, what string, desc ocispec.Desc
 		defer body.Close()
 		err = readFull(body, data)
 	}
-	if err == nil && digestOf(data) != desc.Digest {
+	if err == nil && digest.FromBytes(data) != desc.Digest {
 		err = corruptf("its bytes do not match its digest")
 	}
 	if err != nil {

@@ -202,7 +202,7 @@ func (r *remaker) remake(ctx context.Context, pack int) error {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	if digestOf(data) != desc.Digest || digestOf(r.base.hashes[pack]) != r.base.manifest.hashes[pack].Digest {
+	if digest.FromBytes(data) != desc.Digest || digest.FromBytes(r.base.hashes[pack]) != r.base.manifest.hashes[pack].Digest {
 		return errCannotRemake
 	}
 	if _, err := putBlob(ctx, r.sink, MediaTypePack, data); err != nil {

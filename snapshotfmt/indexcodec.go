@@ -2,6 +2,7 @@ package snapshotfmt
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
@@ -205,11 +206,7 @@ func (d *indexDecoder) failf(format string, args ...any) {
 	}
 }
 
-func (d *indexDecoder) fail(err error) {
-	if d.err == nil {
-		d.err = err
-	}
-}
+func (d *indexDecoder) fail(err error) { d.err = cmp.Or(d.err, err) }
 
 func compressIndex(data []byte) ([]byte, error) {
 	if err := checkLimit("the index's size", len(data), maxIndexSize); err != nil {

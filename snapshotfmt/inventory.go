@@ -3,6 +3,7 @@ package snapshotfmt
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -51,13 +52,10 @@ type inventoryMeter struct{ lines, size int }
 
 func (m *inventoryMeter) add(line []byte) error {
 	m.lines, m.size = m.lines+1, m.size+len(line)+1
-	if err := checkLimit("the length of an inventory entry", len(line)+1, maxInventoryLine); err != nil {
-		return err
-	}
-	if err := checkLimit("the number of inventory entries", m.lines, maxInventoryEntries); err != nil {
-		return err
-	}
-	return checkLimit("the inventory's size", m.size, maxInventorySize)
+	return cmp.Or(
+		checkLimit("the length of an inventory entry", len(line)+1, maxInventoryLine),
+		checkLimit("the number of inventory entries", m.lines, maxInventoryEntries),
+		checkLimit("the inventory's size", m.size, maxInventorySize))
 }
 
 func (inv *Inventory) store(ctx context.Context, sink Sink) (desc ocispec.Descriptor, err error) {

@@ -47,7 +47,7 @@ func ParseManifest(raw []byte) (*Manifest, error) {
 	if err := jsonlimit.Check(raw); err != nil {
 		return nil, fmt.Errorf("%w: the manifest: %w", ErrLimit, err)
 	}
-	m := &Manifest{Digest: digestOf(raw)}
+	m := &Manifest{Digest: digest.FromBytes(raw)}
 	if err := json.Unmarshal(raw, &m.Manifest); err != nil {
 		return nil, corruptf("manifest: %v", err)
 	}
@@ -59,7 +59,7 @@ func ParseManifest(raw []byte) (*Manifest, error) {
 		return nil, fmt.Errorf("%w (its type is %q): make one from an image with sbxbuild build",
 			ErrNotTemplate, cmp.Or(m.ArtifactType, kind, m.MediaType))
 	}
-	if int64(len(m.Config.Data)) != m.Config.Size || digestOf(m.Config.Data) != m.Config.Digest {
+	if int64(len(m.Config.Data)) != m.Config.Size || digest.FromBytes(m.Config.Data) != m.Config.Digest {
 		return nil, corruptf("the config in the manifest does not match its digest")
 	}
 	var err error

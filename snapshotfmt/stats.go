@@ -120,21 +120,18 @@ func (t *Template) MemoryMap(ctx context.Context) ([]PageRun, error) {
 	}
 	pages := pagesIn(t.Config.Files[FileMemory].Size)
 	owners, hot := ix.owners(), ix.hotMemory(pages)
-	for i, pc := range ix.allPieces(memoryID) {
-		f := &ix.frames[i]
-		extend(PageZero, int64(pc.page))
-		for n := range uint32(pc.count) {
-			kind := PageNew
-			switch {
-			case hot[next]:
-				kind = PageHot
-			case owners[f.slot+uint32(pc.start)+n] <= scratchID:
-				kind = PageDisk
-			case ix.packs[f.pack].inherited:
-				kind = PageInherited
-			}
-			extend(kind, next+1)
+	for at := range ix.allPages(memoryID) {
+		extend(PageZero, int64(at.page))
+		kind := PageNew
+		switch {
+		case hot[at.page]:
+			kind = PageHot
+		case owners[at.slot] <= scratchID:
+			kind = PageDisk
+		case ix.packs[ix.frames[at.frame].pack].inherited:
+			kind = PageInherited
 		}
+		extend(kind, next+1)
 	}
 	extend(PageZero, pages)
 	return runs, nil

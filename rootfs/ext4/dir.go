@@ -59,10 +59,7 @@ func appendLeaves(data []byte, entries []dirent) ([]byte, []indexEntry) {
 		entries[i].hash = hashName(entries[i].name)
 	}
 	slices.SortFunc(entries, func(a, b dirent) int {
-		if a.hash != b.hash {
-			return cmp.Compare(a.hash, b.hash)
-		}
-		return cmp.Compare(a.name, b.name)
+		return cmp.Or(cmp.Compare(a.hash, b.hash), cmp.Compare(a.name, b.name))
 	})
 	var index []indexEntry
 	for i := 0; i < len(entries); {

@@ -1,5 +1,7 @@
 package ext4
 
+import "slices"
+
 const (
 	extentMagic     = 0xf30a
 	extentSize      = 12 // of a header, an index entry and an extent alike
@@ -39,12 +41,10 @@ func (w *Writer) mapContent(in *inode, c *Content) {
 	depth := 0
 	for ; len(level) > extentsInInode; depth++ {
 		var parents []extent
-		for len(level) > 0 {
-			n := min(len(level), extentsInBlock)
+		for part := range slices.Chunk(level, extentsInBlock) {
 			block := make([]byte, blockSize)
-			putExtentNode(block, level[:n], depth)
-			parents = append(parents, extent{logical: level[0].logical, start: w.storeBlock(block)})
-			level = level[n:]
+			putExtentNode(block, part, depth)
+			parents = append(parents, extent{logical: part[0].logical, start: w.storeBlock(block)})
 		}
 		in.blocks += uint32(len(parents))
 		level = parents
