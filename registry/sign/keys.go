@@ -15,7 +15,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"strings"
 
@@ -210,12 +209,7 @@ func readKeyFile(path string) ([]byte, error) {
 	if strings.Contains(path, "-----BEGIN") { // the error would put the key in a log
 		return nil, errors.New("give a file's name or env://VARIABLE, not the key itself")
 	}
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, MaxSize+1))
+	data, err := textfile.Head(path, MaxSize+1)
 	if len(data) > MaxSize {
 		return nil, fmt.Errorf("%s is too large to be a key", path)
 	}

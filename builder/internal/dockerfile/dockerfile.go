@@ -6,6 +6,7 @@
 package dockerfile
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -95,9 +96,7 @@ func Plan(ctx context.Context, opts Options) (*Build, error) {
 	if opts.Log == nil {
 		opts.Log = buildlog.New(nil, secrets)
 	}
-	if opts.StepTimeout == 0 {
-		opts.StepTimeout = defaultStepTimeout
-	}
+	opts.StepTimeout = cmp.Or(opts.StepTimeout, defaultStepTimeout)
 	b := &Build{opts: opts, secrets: secrets, runner: vmRunner{opts}, trees: map[*state]files.Image{}}
 	var err error
 	b.plan, err = planFile(opts, func(name string, how image.Options) (*image.Image, error) {

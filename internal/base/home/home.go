@@ -2,6 +2,7 @@
 package home
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -21,10 +22,7 @@ type Dirs struct {
 
 // Find returns the directories under dir, else under $SBX_HOME, else the XDG ones.
 func Find(dir string) (Dirs, error) {
-	if dir == "" {
-		dir = os.Getenv("SBX_HOME")
-	}
-	if dir != "" {
+	if dir = cmp.Or(dir, os.Getenv("SBX_HOME")); dir != "" {
 		abs, err := filepath.Abs(dir)
 		if err != nil {
 			return Dirs{}, fmt.Errorf("resolving %s: %w", dir, err)

@@ -10,6 +10,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/flock"
 )
 
 // Range is a run of bytes in a file.
@@ -66,7 +68,7 @@ func duplicate(dst, src string, fill func(out, in *os.File) error) error {
 		return err
 	}
 	defer in.Close()
-	if sameFile(in, dst) {
+	if flock.IsAt(in, dst) {
 		return fmt.Errorf("copying %s to %s: they are the same file", src, dst)
 	}
 	out, err := os.OpenFile(dst, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
@@ -78,15 +80,6 @@ func duplicate(dst, src string, fill func(out, in *os.File) error) error {
 		return fmt.Errorf("copying %s to %s: %w", src, dst, err)
 	}
 	return nil
-}
-
-func sameFile(f *os.File, path string) bool {
-	other, err := os.Stat(path)
-	if err != nil {
-		return false
-	}
-	info, err := f.Stat()
-	return err == nil && os.SameFile(info, other)
 }
 
 func reflink(out, in *os.File) error {

@@ -148,14 +148,9 @@ func (f Fields) Decode(n Node) error {
 	})
 }
 
-func fold(key string) string {
-	return strings.Map(func(r rune) rune {
-		if r == '_' || r == '-' {
-			return -1
-		}
-		return r
-	}, strings.ToLower(strings.TrimSpace(key)))
-}
+var separators = strings.NewReplacer("_", "", "-", "")
+
+func fold(key string) string { return separators.Replace(strings.ToLower(strings.TrimSpace(key))) }
 
 // suggest names the one of names that written is likely meant to be, or all of them.
 func suggest(written string, names []string) string {

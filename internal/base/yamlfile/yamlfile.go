@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -57,14 +56,7 @@ func Read(path string, decode Decoder) error {
 
 // Load returns the bytes of the file at path, stopping just past MaxSize so
 // that Parse refuses a larger one.
-func Load(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	return io.ReadAll(io.LimitReader(f, MaxSize+1))
-}
+func Load(path string) ([]byte, error) { return textfile.Head(path, MaxSize+1) }
 
 // Parse decodes data, which came from the named file.
 func Parse(file string, data []byte, decode Decoder) error {

@@ -83,9 +83,7 @@ func (l *Lease) Close() error {
 // Acquire returns the template that ref names, pulling it if need be. For one
 // that is cached it reads a few small files, and hashes none of the large ones.
 func (c *Cache) Acquire(ctx context.Context, ref registry.Ref, opts Options) (*Lease, error) {
-	if opts.Log == nil {
-		opts.Log = logging.Discard
-	}
+	opts.Log = cmp.Or(opts.Log, logging.Discard)
 	if opts.Accept == nil {
 		opts.Accept = func(snapshotfmt.Platform) error { return nil }
 	}

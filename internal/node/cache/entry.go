@@ -192,11 +192,7 @@ func (e *entry) markWhole(state wholeState) (err error) {
 
 func (e *entry) flush() error {
 	for _, name := range append(e.files(), ManifestFile) {
-		f, err := os.Open(e.path(name))
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(f.Sync(), f.Close()); err != nil {
+		if err := atomicfile.Flush(e.path(name)); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -44,9 +45,7 @@ type GCResult struct {
 
 // GC never removes a template that is in use or wanted.
 func (c *Cache) GC(opts GCOptions) (GCResult, error) {
-	if opts.MaxSize == 0 {
-		opts.MaxSize = c.config.CacheSize
-	}
+	opts.MaxSize = cmp.Or(opts.MaxSize, c.config.CacheSize)
 	kept, err := c.List()
 	if err != nil {
 		return GCResult{}, err

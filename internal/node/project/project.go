@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"time"
 )
 
@@ -136,10 +137,8 @@ func holdsHome(dir fs.FileInfo) bool {
 	for ; filepath.IsAbs(home) && home != "/"; home = filepath.Dir(home) {
 		broad = append(broad, home)
 	}
-	for _, path := range broad {
-		if info, err := os.Stat(path); err == nil && os.SameFile(info, dir) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(broad, func(path string) bool {
+		info, err := os.Stat(path)
+		return err == nil && os.SameFile(info, dir)
+	})
 }

@@ -11,7 +11,6 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
 	"syscall"
 )
 
@@ -78,12 +77,7 @@ func (p packer) addDir(parent *os.Root, base string, hdr *tar.Header) error {
 		return err
 	}
 	defer dir.Close()
-	f, err := dir.Open(".")
-	if err != nil {
-		return err
-	}
-	names, err := f.Readdirnames(-1)
-	f.Close()
+	entries, err := fs.ReadDir(dir.FS(), ".")
 	if err != nil {
 		return err
 	}
@@ -91,9 +85,8 @@ func (p packer) addDir(parent *os.Root, base string, hdr *tar.Header) error {
 	if err := p.out.WriteHeader(hdr); err != nil {
 		return err
 	}
-	slices.Sort(names)
-	for _, name := range names {
-		if err := p.add(dir, name, path.Join(hdr.Name, name)); err != nil {
+	for _, entry := range entries {
+		if err := p.add(dir, entry.Name(), path.Join(hdr.Name, entry.Name())); err != nil {
 			return err
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"io"
 	"math/rand/v2"
 	"os"
@@ -123,9 +124,8 @@ func NewBundle(t testing.TB, opts Options) *snapshotfmt.Bundle {
 // Noise returns bytes that depend only on seed and stream, and do not compress.
 func Noise(seed, stream uint64, size int) []byte {
 	var key [32]byte
-	for i := range 8 {
-		key[i], key[8+i] = byte(seed>>(8*i)), byte(stream>>(8*i))
-	}
+	binary.LittleEndian.PutUint64(key[:], seed)
+	binary.LittleEndian.PutUint64(key[8:], stream)
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8(key).Read(data) // never fails
 	return data

@@ -77,10 +77,7 @@ func load(ctx context.Context, source, cacheDir string, extra []string, images r
 	if err != nil {
 		return nil, err
 	}
-	if log == nil {
-		log = logging.Discard
-	}
-	l := &loader{dir, slices.Concat(guestModules(), extra), log, images}
+	l := &loader{dir, slices.Concat(guestModules(), extra), cmp.Or(log, logging.Discard), images}
 	if source == "" {
 		return l.fromDistribution(ctx)
 	}
@@ -103,7 +100,10 @@ func (l *loader) cached(ctx context.Context, identity string, fetch func(tmp str
 	if k, err := readEntry(entry); err == nil {
 		return k, nil
 	}
-	lock, err := l.lock(ctx)
+	if err := os.MkdirAll(l.dir, 0o755); err != nil {
+		return nil, err
+	}
+	lock, err := flock.Wait(ctx, l.dir, 0, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -130,13 +130,6 @@ func (l *loader) cached(ctx context.Context, identity string, fetch func(tmp str
 		return nil, err
 	}
 	return readEntry(entry)
-}
-
-func (l *loader) lock(ctx context.Context) (*os.File, error) {
-	if err := os.MkdirAll(l.dir, 0o755); err != nil {
-		return nil, err
-	}
-	return flock.Wait(ctx, l.dir, 0, nil)
 }
 
 func readEntry(dir string) (*Kernel, error) {

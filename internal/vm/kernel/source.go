@@ -4,11 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 )
 
 func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error) {
@@ -40,7 +41,7 @@ func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error)
 	}
 	return l.cached(ctx, found.identity(), func(tmp string) (packed, error) {
 		l.log.Info("unpacking the kernel in " + source)
-		if !hasPrefix(found.image, debMagic) {
+		if magic, _ := textfile.Head(found.image, int64(len(debMagic))); string(magic) != debMagic { // unpack reports an unreadable file
 			return found, nil
 		}
 		if err := extractDeb(ctx, found.image, tmp); err != nil {
@@ -65,17 +66,6 @@ func stamp(path string) string {
 		return ""
 	}
 	return fmt.Sprintln(path, info.Size(), info.ModTime().UnixNano())
-}
-
-func hasPrefix(path, magic string) bool {
-	f, err := os.Open(path)
-	if err != nil {
-		return false
-	}
-	defer f.Close()
-	head := make([]byte, len(magic))
-	_, err = io.ReadFull(f, head)
-	return err == nil && string(head) == magic
 }
 
 // isImageName reports whether distributions give kernels such a path in a tree.

@@ -115,12 +115,7 @@ func classifyWrite(err error) error {
 }
 
 func syncDir(dir string) error {
-	f, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	if err := f.Sync(); !errors.Is(err, unix.EINVAL) { // not every filesystem can
+	if err := atomicfile.Flush(dir); !errors.Is(err, unix.EINVAL) { // not every filesystem can
 		return err
 	}
 	return nil

@@ -65,7 +65,7 @@ func (s *Store) SetTag(ctx context.Context, tag string, m backend.Manifest, expe
 		}
 		desc := m.Descriptor()
 		desc.Annotations = map[string]string{ocispec.AnnotationRefName: tag}
-		index.Manifests = append(without(index, tag), desc)
+		index.Manifests = append(slices.DeleteFunc(index.Manifests, func(old ocispec.Descriptor) bool { return tagOf(old) == tag }), desc)
 		return nil
 	})
 }
@@ -151,8 +151,4 @@ func find(index *ocispec.Index, tag string) digest.Digest {
 		}
 	}
 	return ""
-}
-
-func without(index *ocispec.Index, tag string) []ocispec.Descriptor {
-	return slices.DeleteFunc(index.Manifests, func(desc ocispec.Descriptor) bool { return tagOf(desc) == tag })
 }

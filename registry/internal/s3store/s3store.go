@@ -11,7 +11,6 @@
 package s3store
 
 import (
-	"bytes"
 	"context"
 	"encoding/xml"
 	"errors"
@@ -248,14 +247,14 @@ func (s *Store) readLease(ctx context.Context, id string) ([]byte, error) {
 		return nil, err
 	}
 	defer resp.Body.Close()
-	var data bytes.Buffer
-	if _, err := data.ReadFrom(io.LimitReader(resp.Body, maxLeaseSize)); err != nil {
+	data, err := io.ReadAll(io.LimitReader(resp.Body, maxLeaseSize))
+	if err != nil {
 		return nil, err
 	}
-	if want := resp.Header.Get(headerDigest); want != "" && want != string(digest.FromBytes(data.Bytes())) {
+	if want := resp.Header.Get(headerDigest); want != "" && want != string(digest.FromBytes(data)) {
 		return nil, backend.Temporary(fmt.Errorf("lease %s does not match its digest", id))
 	}
-	return data.Bytes(), nil
+	return data, nil
 }
 
 // DeleteLease implements backend.Sweepable.

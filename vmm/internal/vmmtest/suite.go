@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
+	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -27,12 +28,7 @@ type Template struct {
 // Disk makes an ext4 image whose file "name" holds name.
 func Disk(t testing.TB, name string) string {
 	t.Helper()
-	mkfs, err := exec.LookPath("mkfs.ext4")
-	if err != nil {
-		if mkfs, err = exec.LookPath("/sbin/mkfs.ext4"); err != nil {
-			t.Skip("mkfs.ext4 is not installed")
-		}
-	}
+	mkfs := testimage.Tool(t, "mkfs.ext4")
 	tree, image := t.TempDir(), filepath.Join(AwkwardDir(t), name)
 	check(t, os.WriteFile(filepath.Join(tree, "name"), []byte(name), 0o644))
 	run(t, mkfs, "-q", "-O", "^has_journal", "-d", tree, image, "4M")

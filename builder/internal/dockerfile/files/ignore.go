@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/moby/patternmatcher"
@@ -27,7 +28,7 @@ func Ignore(tree Tree, dir string, patterns []string) (Tree, error) {
 	for _, pattern := range patterns {
 		// Some patterns are only found wrong when they are first used.
 		if _, err := patternmatcher.MatchesOrParentMatches("x", []string{strings.TrimPrefix(pattern, "!")}); err != nil || pattern == "!" {
-			return nil, &PatternError{pattern}
+			return nil, badPattern(pattern)
 		}
 	}
 	matcher, err := patternmatcher.New(patterns)
@@ -37,11 +38,8 @@ func Ignore(tree Tree, dir string, patterns []string) (Tree, error) {
 	return &ignoring{tree, strings.TrimSuffix(dir, "/") + "/", matcher}, nil
 }
 
-// PatternError reports a malformed pattern.
-type PatternError struct{ Pattern string }
-
-func (e *PatternError) Error() string {
-	return fmt.Sprintf("%q is not a valid pattern: for a plain [, write [[]", e.Pattern)
+func badPattern(pattern string) error {
+	return fmt.Errorf("%q is not a valid pattern: for a plain [, write [[]", pattern)
 }
 
 type ignoring struct {
@@ -75,12 +73,9 @@ func (t *ignoring) Lstat(name string) (Info, error) {
 // mayExcept reports whether some "!" pattern could match a file below dir. It
 // saves reading directories such as node_modules.
 func (t *ignoring) mayExcept(dir string) bool {
-	for _, pattern := range t.matcher.Patterns() {
-		if pattern.Exclusion() && leadsTo(strings.Split(dir, "/"), strings.Split(pattern.String(), "/")) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(t.matcher.Patterns(), func(pattern *patternmatcher.Pattern) bool {
+		return pattern.Exclusion() && leadsTo(strings.Split(dir, "/"), strings.Split(pattern.String(), "/"))
+	})
 }
 
 func leadsTo(dir, pattern []string) bool {

@@ -205,7 +205,7 @@ func glob(tree Tree, pattern string) ([]string, error) {
 	names := []string{"/"}
 	for part := range strings.SplitSeq(pattern[1:], "/") {
 		if _, err := path.Match(part, ""); err != nil {
-			return nil, &PatternError{pattern[1:]}
+			return nil, badPattern(pattern[1:])
 		}
 		var next []string
 		for _, dir := range names {

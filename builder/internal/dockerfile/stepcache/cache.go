@@ -109,7 +109,7 @@ func (c *Cache) File(kind Kind, key string, write func(path string) error) (stri
 	made := c.TempPath()
 	err := write(made)
 	if err == nil {
-		err = flush(made)
+		err = atomicfile.Flush(made) // or a power cut could leave it half written
 	}
 	if err == nil {
 		c.trim(kind)
@@ -151,16 +151,6 @@ func (c *Cache) WriteNote(key string, note any) error {
 
 func touch(path string) {
 	_ = os.Chtimes(path, time.Time{}, time.Now()) // at worst it is evicted early
-}
-
-// flush makes sure that a power cut cannot leave a published file half written.
-func flush(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return file.Sync()
 }
 
 func (c *Cache) trim(kind Kind) {

@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -63,7 +64,7 @@ func (c *Cache) WriteLayer(fill func(io.Writer) error) (Layer, error) {
 
 // Keep files a layer of this build under its keys, and marks it for Export.
 func (c *Cache) Keep(l Layer) error {
-	if err := flush(l.path); err != nil {
+	if err := atomicfile.Flush(l.path); err != nil {
 		return err
 	}
 	// A rename, so that --no-cache mends a damaged copy.
