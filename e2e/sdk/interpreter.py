@@ -3,7 +3,7 @@
 import base64
 
 from e2b import TimeoutException
-from e2b_code_interpreter import Execution, Sandbox
+from e2b_code_interpreter import Execution, Sandbox  # type: ignore[import-untyped]
 
 DRAW = "import random, numpy; f'{random.random()} {numpy.random.rand()}'"
 

@@ -54,10 +54,11 @@ func (g *gateway) pass(ctx context.Context, guest guestConn, up upstream, f *flo
 	client := bufio.NewReaderSize(io.TeeReader(guest, &seen), maxRequestLine)
 	kind, _ := sniff(client) // relay meets the error again
 	name := ""
-	if kind == tlsProtocol {
+	switch kind {
+	case tlsProtocol:
 		name, _ = readServerName(client)
 		name, _ = policy.CanonicalName(name)
-	} else if kind == httpProtocol {
+	case httpProtocol:
 		name = HostName // anywhere else, the value would cross a network in the clear
 	}
 	replayed := replayedConn{guest, io.MultiReader(&seen, guest)}
