@@ -91,7 +91,7 @@ func TestDiskAndMemoryStayAPair(t *testing.T) {
 		id := n.start(ref).ID
 		got := n.sh(id, `sleep 1; sync; echo 3 >/proc/sys/vm/drop_caches; cat churn/* >/dev/null; tr -d w <big | wc -c; wc -c <big
 			echo spoilt >big; sync; cat /sys/fs/ext4/*/errors_count`, "-u", "root")
-		assertEqual(t, "other bytes, size and errors", got, "0\n3145728\n0\n0")
+		assertEqual(t, "other bytes, size and errors", got, "0\n3145728\n0\n0\n0") // of the image, the modules and the scratch disk
 		n.ok("sbxpull", "stop", id)
 	}
 	_, after := export()
