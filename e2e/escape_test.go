@@ -147,7 +147,8 @@ func TestTheDaemonBlamesACallerForItsMistakes(t *testing.T) {
 	}}}
 	call := func(request, body string) (int, string) {
 		method, path, _ := strings.Cut(request, " ")
-		reply := must1(web.Do(must1(http.NewRequest(method, "http://daemon/v1/sandboxes"+path, strings.NewReader(body)))(t)))(t)
+		reply, err := web.Do(must1(http.NewRequest(method, "http://daemon/v1/sandboxes"+path, strings.NewReader(body)))(t))
+		must(t, err)
 		defer reply.Body.Close()
 		return reply.StatusCode, string(must1(io.ReadAll(reply.Body))(t))
 	}

@@ -122,7 +122,8 @@ func TestPauseKeepsWhatASandboxWasGiven(t *testing.T) {
 	resumes.Wait()
 	assertEqual(t, "after the resume", n.sh("work", "test ! -e /tmp/hook; cat /run/secrets/token /project/a /project/b /state/file; wget -qO- "+server.url),
 		"second-valueab\nkept\nhello")
-	reply := must1(http.Get("http://" + info.Ports[0].Address))(t)
+	reply, err := http.Get("http://" + info.Ports[0].Address)
+	must(t, err)
 	reply.Body.Close()
 	assertEqual(t, "its port", reply.StatusCode, http.StatusOK)
 	assertEqual(t, "it has a deadline", n.info(info.ID).Expires.IsZero(), false)

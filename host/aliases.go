@@ -3,6 +3,8 @@ package host
 import "github.com/sbxkit/sbxkit/sandbox"
 
 // Package sandbox defines and describes these types.
+//
+//nolint:revive // each has its comment there
 type (
 	StartOptions    = sandbox.StartOptions
 	Port            = sandbox.Port
@@ -37,10 +39,14 @@ type (
 
 // The values of State and ChangeKind.
 const (
-	StateStarting, StateWarm  = sandbox.StateStarting, sandbox.StateWarm
-	StateRunning, StateFailed = sandbox.StateRunning, sandbox.StateFailed
-	StatePaused               = sandbox.StatePaused
-	Added, Modified, Deleted  = sandbox.Added, sandbox.Modified, sandbox.Deleted
+	StateStarting = sandbox.StateStarting
+	StateWarm     = sandbox.StateWarm
+	StateRunning  = sandbox.StateRunning
+	StateFailed   = sandbox.StateFailed
+	StatePaused   = sandbox.StatePaused
+	Added         = sandbox.Added
+	Modified      = sandbox.Modified
+	Deleted       = sandbox.Deleted
 )
 
 // Package sandbox describes these errors.

@@ -56,7 +56,7 @@ func (s *Sandbox) Pause(ctx context.Context, opts SnapshotOptions) (Snapshot, er
 func (s *Sandbox) fillTemplate(ctx context.Context) error {
 	origin, source := filepath.Join(s.host.dirs.Sandboxes(), s.ID(), state.OriginDir), s.inner.Source()
 	if _, ok := capture.TemplateDir(origin); ok || source == "" || s.host.broken != nil || !s.inner.Alive() {
-		return nil
+		return nil //nolint:nilerr // without a configuration, the supervisor says if the template is not whole
 	}
 	lease, _, err := s.host.acquire(ctx, source, cache.Options{NoRecord: true, AnyPlatform: true})
 	if err != nil {
