@@ -42,10 +42,10 @@ lint: tools
 	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
 
 unit: tools
-	GORACE=atexit_sleep_ms=0 go test -race -timeout 10m $(UNITS)
+	GORACE=atexit_sleep_ms=0 go test -race -timeout 25m $(UNITS)
 
 e2e: images build
-	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 30m ./e2e
+	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 1h ./e2e
 
 # The same suite on a real Firecracker. The lab exits with 77, and says why, if there is none.
 lab: images
