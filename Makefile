@@ -43,6 +43,7 @@ lint: tools
 
 unit: tools
 	GORACE=atexit_sleep_ms=0 go test -race -timeout 25m $(UNITS)
+	go test -run ExpansionHasALimit ./builder/internal/dockerfile
 
 e2e: images build
 	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 1h ./e2e

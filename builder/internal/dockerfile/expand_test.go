@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -18,6 +20,9 @@ ENV A=${V//./$SEP} B="${V#v}'s" C=${V%%.*} D=${NONE:-${V/1/"}"}} E='${V//./-}' F
 }
 
 func TestExpansionHasALimit(t *testing.T) {
+	if build, _ := debug.ReadBuildInfo(); slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector empties pools, and so multiplies what is allocated: `make unit` runs this without it")
+	}
 	const big = "ENV A=aaaaaaaaaaaaaaaa\nENV A=${A//a/$A}\nENV A=${A//a/$A}\n" // 64 KiB
 	numbered := func(format string, n int) string {
 		var all strings.Builder
