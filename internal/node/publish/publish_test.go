@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -217,8 +218,10 @@ func TestTemplatesFilesAreNotReadAndItsHashesOnlyOnce(t *testing.T) {
 	for _, wantReads := range []bool{true, false} {
 		place.Proxy.Traffic()
 		s.snapshot(publish.Options{Ref: ref, NoCache: true})
-		if got := place.Proxy.Traffic(); got.BytesDown > 2*pages*16 != wantReads {
-			t.Errorf("it read %d bytes", got.BytesDown)
+		got := place.Proxy.Traffic()
+		readBlobs := slices.ContainsFunc(got.Log, func(r string) bool { return strings.HasPrefix(r, "GET ") && strings.Contains(r, "/blobs/sha256:") })
+		if readBlobs != wantReads || got.BytesDown > 4*pages*16 { // hashes, and no pack
+			t.Errorf("it read %d bytes: %q", got.BytesDown, got.Log)
 		}
 	}
 	s.requireOn(newNode(t), ref, cache.Options{})
