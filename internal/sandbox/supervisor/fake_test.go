@@ -221,8 +221,10 @@ func (r *rig) is(want phase, listed sandbox.State) state.Record {
 	r.t.Helper()
 	synctest.Wait()
 	record, _ := state.Find(r.spec.Dirs, r.resources.ID)
-	if r.phase != want || record.State != listed {
-		r.t.Fatalf("it is %s and listed as %q, want %s and %q", r.phase, record.State, want, listed)
+	now := ended
+	r.ask(func(reply answer) { now = r.phase; reply(nil, nil) }, func(any, error) {})
+	if now != want || record.State != listed {
+		r.t.Fatalf("it is %s and listed as %q, want %s and %q", now, record.State, want, listed)
 	}
 	return record
 }
