@@ -36,7 +36,7 @@ const (
 )
 
 // ErrWindow means that data needs more memory to unpack than it may have.
-var ErrWindow = fmt.Errorf("its compression window is over the limit of %d MiB: compress it again with a smaller one", maxWindow>>20)
+var ErrWindow = fmt.Errorf("its compression window size is over the limit of %d MiB: compress it again with a smaller one", maxWindow>>20)
 
 // Detect returns the format of data, of which it needs only the start.
 func Detect(data []byte) Format {
