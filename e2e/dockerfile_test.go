@@ -192,7 +192,7 @@ func TestARunStepThatFailsSaysHow(t *testing.T) {
 		flags, want      []string
 	}{
 		{
-			name: "a status", run: "--network=none echo clue > evidence; wget http://" + server + " 2>&1 | grep 403 || echo offline; exit 7",
+			name: "a status", run: "--network=none echo clue > evidence; wget http://" + server + " 2>&1 | grep Forbidden || echo offline; exit 7",
 			flags: []string{"--shell-on-failure"}, stdin: `echo "$(id -un) found a $(cat evidence)"`,
 			want: []string{"exited with status 7", "its last output:\n", "\n  | offline", "user found a clue"},
 		},

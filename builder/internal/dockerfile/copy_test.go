@@ -235,7 +235,7 @@ func TestAddUnpacksArchivesByContent(t *testing.T) {
 	p.equal("clashes, and modes", p.build().files, tree{"tmp": file + "F", "etc/group": dir, "new": dir, "new/n": file + "N"})
 	p.write("Dockerfile", "FROM base\nADD archive /")
 	p.write("archive", "\x28\xb5\x2f\xfd\x00\xa8\x21\x00\x00text")
-	p.refused(ErrInvalid, "Dockerfile:2: ", "window is over the limit of 128 MiB")
+	p.refused(ErrInvalid, "Dockerfile:2: ", "window size is over the limit of 128 MiB")
 
 	notTar := compressed(p, []byte("text"), asGzip)
 	p.write("archive", notTar)
