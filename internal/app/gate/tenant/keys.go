@@ -38,14 +38,18 @@ type Tenant struct {
 // change holds from the next request on.
 type Keys struct{ Dir string }
 
-type keyFile struct {
+// Key is what is kept of a key.
+type Key struct {
 	Tenant
 	Hash string `json:"sha256"`
 }
 
 const idLength = 24
 
-var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
+var (
+	validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
+	validHash = regexp.MustCompile(`^[0-9a-f]{64}$`)
+)
 
 // hash needs no salt or stretching, since a key is 160 random bits.
 func hash(key string) string {
@@ -53,39 +57,84 @@ func hash(key string) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Add makes a tenant, and returns its key, which is not kept.
-func (k Keys) Add(name string, limits Limits) (key string, _ error) {
-	if !validName.MatchString(name) {
-		return "", errkind.Invalid(fmt.Errorf("%.100q is not a key's name: use up to 63 letters, digits, '.', '_' and '-'", name))
+// NewKey returns a new tenant's secret, and what is to be kept of it.
+func NewKey(name string, limits Limits) (secret string, _ Key, _ error) {
+	random := make([]byte, 20)
+	rand.Read(random)
+	secret = "e2b_" + hex.EncodeToString(random) // older SDKs take no other form
+	key := Key{Tenant{hash(secret)[:idLength], name, time.Now().UTC(), limits}, hash(secret)}
+	return secret, key, key.Check()
+}
+
+// Check refuses a key that NewKey would not have made.
+func (f Key) Check() error {
+	switch {
+	case !validName.MatchString(f.Name):
+		return errkind.Invalid(fmt.Errorf("%.100q is not a key's name: use up to 63 letters, digits, '.', '_' and '-'", f.Name))
+	case !validHash.MatchString(f.Hash) || f.ID != f.Hash[:idLength]:
+		return errkind.Invalid(fmt.Errorf("the key %s was not made by `sbxgate key add`", f.Name))
 	}
-	secret := make([]byte, 20)
-	rand.Read(secret)
-	key = "e2b_" + hex.EncodeToString(secret) // older SDKs take no other form
-	return key, k.change(name, func(_ keyFile, found bool) error {
+	return errkind.Invalid(f.Limits.check())
+}
+
+// NameTaken is the error for a second key of one name.
+func NameTaken(name string) error {
+	return errkind.Mark(fmt.Errorf("there is a key %s already: choose another name, or remove that one", name), errkind.ErrConflict)
+}
+
+// Add makes a tenant, and returns its key, which is not kept.
+func (k Keys) Add(name string, limits Limits) (string, error) {
+	secret, key, err := NewKey(name, limits)
+	if err != nil {
+		return "", err
+	}
+	return secret, k.change(name, func(_ Key, found bool) error {
 		if found {
-			return errkind.Mark(fmt.Errorf("there is a key %s already: choose another name, or remove that one", name), errkind.ErrConflict)
+			return NameTaken(name)
 		}
-		return k.write(keyFile{Tenant{hash(key)[:idLength], name, time.Now().UTC(), limits}, hash(key)})
+		return k.write(key)
 	})
+}
+
+// Replace makes the directory a copy of keys that are kept elsewhere.
+func (k Keys) Replace(keys []Key) error {
+	if err := os.MkdirAll(k.Dir, 0o700); err != nil {
+		return err
+	}
+	files, err := os.ReadDir(k.Dir)
+	errs := []error{err}
+	wanted := map[string]bool{}
+	for _, key := range keys {
+		wanted[k.path(key.ID)] = true
+		if have, _ := k.read(key.ID); have != key {
+			errs = append(errs, k.write(key))
+		}
+	}
+	for _, file := range files {
+		if path := filepath.Join(k.Dir, file.Name()); !wanted[path] {
+			errs = append(errs, os.Remove(path))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 // Remove revokes a key.
 func (k Keys) Remove(name string) error {
-	return k.changeKnown(name, func(f keyFile) error {
+	return k.changeKnown(name, func(f Key) error {
 		return errors.Join(os.Remove(k.path(f.ID)), atomicfile.Flush(k.Dir))
 	})
 }
 
 // SetLimits changes a key's limits.
 func (k Keys) SetLimits(name string, edit func(*Limits)) error {
-	return k.changeKnown(name, func(f keyFile) error {
+	return k.changeKnown(name, func(f Key) error {
 		edit(&f.Limits)
 		return k.write(f)
 	})
 }
 
-func (k Keys) changeKnown(name string, do func(keyFile) error) error {
-	return k.change(name, func(f keyFile, found bool) error {
+func (k Keys) changeKnown(name string, do func(Key) error) error {
+	return k.change(name, func(f Key, found bool) error {
 		if !found {
 			return fmt.Errorf("%w %.100q: `sbxgate key ls` lists them", ErrUnknown, name)
 		}
@@ -93,7 +142,7 @@ func (k Keys) changeKnown(name string, do func(keyFile) error) error {
 	})
 }
 
-func (k Keys) change(name string, do func(f keyFile, found bool) error) error {
+func (k Keys) change(name string, do func(f Key, found bool) error) error {
 	if err := os.MkdirAll(k.Dir, 0o700); err != nil {
 		return err
 	}
@@ -106,10 +155,10 @@ func (k Keys) change(name string, do func(f keyFile, found bool) error) error {
 	if err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(all, func(f keyFile) bool { return strings.EqualFold(f.Name, name) }); i >= 0 {
+	if i := slices.IndexFunc(all, func(f Key) bool { return strings.EqualFold(f.Name, name) }); i >= 0 {
 		return do(all[i], true)
 	}
-	return do(keyFile{}, false)
+	return do(Key{}, false)
 }
 
 // List returns the tenants in order of name.
@@ -147,7 +196,7 @@ func (k Keys) Find(id string) (*Tenant, error) {
 
 func (k Keys) path(id string) string { return filepath.Join(k.Dir, id+".json") }
 
-func (k Keys) read(id string) (f keyFile, _ error) {
+func (k Keys) read(id string) (f Key, _ error) {
 	data, err := os.ReadFile(k.path(id))
 	if errors.Is(err, fs.ErrNotExist) {
 		return f, ErrUnknown
@@ -160,9 +209,9 @@ func (k Keys) read(id string) (f keyFile, _ error) {
 	return f, nil
 }
 
-func (k Keys) write(f keyFile) error {
-	if err := f.Limits.check(); err != nil {
-		return errkind.Invalid(err)
+func (k Keys) write(f Key) error {
+	if err := f.Check(); err != nil {
+		return err
 	}
 	data, err := json.Marshal(f)
 	if err != nil {
@@ -171,7 +220,7 @@ func (k Keys) write(f keyFile) error {
 	return atomicfile.WriteBytes(k.path(f.ID), data)
 }
 
-func (k Keys) files() (all []keyFile, _ error) {
+func (k Keys) files() (all []Key, _ error) {
 	entries, err := os.ReadDir(k.Dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
