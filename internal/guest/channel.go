@@ -3,6 +3,7 @@ package guest
 import (
 	"context"
 	"io"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
@@ -40,6 +41,10 @@ func (ch *Channel) Network(ctx context.Context) (io.ReadWriteCloser, error) {
 	return ch.Open(ctx, wire.Request(wire.OpNetwork, nil))
 }
 
+// settleTime lets a guest's kernel finish what a flush leaves for later, such as
+// RCU callbacks and the disks' timers. Otherwise every clone would begin with it.
+const settleTime = 500 * time.Millisecond
+
 // Quiesce ends every stream and returns when the guest is fit for a snapshot: its
 // disks are flushed, and nothing is in flight in either direction.
 func (ch *Channel) Quiesce(ctx context.Context) error {
@@ -50,8 +55,11 @@ func (ch *Channel) Quiesce(ctx context.Context) error {
 	}
 	defer stream.Drop()
 	defer context.AfterFunc(ctx, stream.Drop)()
-	_, err = wire.NewMessages(stream).Expect(wire.KindDone)
-	return explain(ctx, wire.OpQuiesce, err)
+	if _, err = wire.NewMessages(stream).Expect(wire.KindDone); err != nil {
+		return explain(ctx, wire.OpQuiesce, err)
+	}
+	time.Sleep(settleTime)
+	return nil
 }
 
 // Wait returns why the channel ended.

@@ -112,6 +112,9 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 		snapshotfmt.RoleProject: spec.Project, snapshotfmt.RoleState: spec.State,
 	})
 	vm.Boot = &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: initramfs, CPUTemplate: spec.CPUTemplate, NeverSaved: spec.Step}
+	// The kernel passes these on as the agent's environment. Its runtime would take the
+	// slow first moments of a clone for a goroutine that hogs the CPU, and signal it.
+	vm.Boot.Args = []string{"GODEBUG=asyncpreemptoff=1,updatemaxprocs=0"}
 	if spec.Driver.Info().Name == "firecracker" {
 		vm.Boot.Args = append(vm.Boot.Args, "SBX_CHANNEL=vsock")
 	}
