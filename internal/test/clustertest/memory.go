@@ -17,7 +17,6 @@ import (
 // write anything to it, also Machines and the Spec of Templates.
 type Fake struct {
 	*cluster.Cluster
-	leader chan struct{}
 
 	mu       sync.Mutex
 	revision uint64
@@ -28,11 +27,11 @@ type Fake struct {
 
 // Memory returns an empty Fake.
 func Memory() *Fake {
-	f := &Fake{leader: make(chan struct{}, 1)}
+	f := &Fake{}
 	f.Cluster = &cluster.Cluster{
 		Machines: newTable[cluster.Machine](f), Members: newTable[cluster.Member](f), Assignments: newTable[cluster.Assignment](f),
 		Templates: newTable[cluster.Template](f), Keys: newTable[tenant.Key](f), Owned: newTable[cluster.Owned](f), Moved: newTable[cluster.Moved](f),
-		Control: f, Log: logging.Discard,
+		Leases: newTable[cluster.Lease](f), Announce: f.announce, Log: logging.Discard,
 	}
 	return f
 }
@@ -58,18 +57,7 @@ func (f *Fake) Events() []cluster.Event {
 	return slices.Clone(f.events)
 }
 
-// Lead implements cluster.Control.
-func (f *Fake) Lead(ctx context.Context, do func(context.Context)) {
-	select {
-	case f.leader <- struct{}{}:
-		do(ctx)
-		<-f.leader
-	case <-ctx.Done():
-	}
-}
-
-// Announce implements cluster.Control.
-func (f *Fake) Announce(ctx context.Context, event cluster.Event) error {
+func (f *Fake) announce(ctx context.Context, event cluster.Event) error {
 	return f.call(ctx, func() error {
 		f.events = append(f.events, event)
 		return nil

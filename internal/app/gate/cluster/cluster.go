@@ -21,18 +21,12 @@ type Cluster struct {
 	Owned Backend[Owned]
 	// Moved sandboxes go by MovedName.
 	Moved Backend[Moved]
+	// Leases are for Lead.
+	Leases Backend[Lease]
 
-	Control
-	Log *slog.Logger
-}
-
-// Control is what a controller needs besides records.
-type Control interface {
-	// Lead calls do whenever this process is the one leader, until ctx ends. do's
-	// context ends before another process can lead.
-	Lead(ctx context.Context, do func(context.Context))
 	// Announce tells the operator of something that happened.
-	Announce(ctx context.Context, event Event) error
+	Announce func(ctx context.Context, event Event) error
+	Log      *slog.Logger
 }
 
 // Event is a line in `kubectl describe`.

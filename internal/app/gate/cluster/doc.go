@@ -20,7 +20,8 @@ const (
 	// CertFile and KeyFile are for mutual TLS, as NodeName or as GatewayName.
 	CertFile = "tls.crt"
 	KeyFile  = "tls.key"
-	// SealFile is 64 random letters and digits, from which the key that seals records is derived.
+	// SealFile is 64 random letters and digits, from which the key that seals records is
+	// derived. Only nodes have it.
 	SealFile = "seal.key"
 	// SignFile signs snapshots, and is not trusted for the operator's templates. It is
 	// an unencrypted ECDSA key in PEM, which only nodes have.

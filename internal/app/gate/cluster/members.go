@@ -17,6 +17,9 @@ const suspectFor = 15 * time.Second
 // the API server, and the Members that they return are not to be changed.
 // It is safe for concurrent use.
 type Members struct {
+	// Changed is raised at each change, for one reader.
+	Changed Signal
+
 	mu    sync.Mutex
 	byTag map[string]*seat
 	// open nodes are not draining. Of those, some serve a template, and some of these have one waiting.
@@ -46,8 +49,11 @@ func WatchMembers(ctx context.Context, c *Cluster) (*Members, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Members{byTag: map[string]*seat{}, serving: map[string]*seats{}, warm: map[string]*seats{}, uses: map[string]Use{}, reports: map[string]int{}}
+	m := &Members{
+		Changed: NewSignal(), byTag: map[string]*seat{}, serving: map[string]*seats{}, warm: map[string]*seats{}, uses: map[string]Use{}, reports: map[string]int{},
+	}
 	table.Listen(m.set)
+	table.Notify(m.Changed)
 	return m, nil
 }
 

@@ -20,6 +20,8 @@ type TemplateSpec struct {
 	Warm         string            `json:"warm,omitempty"`
 	NodeSelector map[string]string `json:"nodeSelector,omitempty"`
 	Rollout      Rollout           `json:"rollout,omitzero"`
+	// PollSeconds is how often the store is asked whether the tag has moved.
+	PollSeconds int `json:"pollSeconds,omitempty"`
 }
 
 // Rollout says how many nodes try a new version at once, after the first has passed.
