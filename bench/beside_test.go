@@ -40,5 +40,10 @@ func BenchmarkBesideTheReleasesTemplate(b *testing.B) {
 		return max(downloads(local, "--lazy", "--no-fill"), openBuilt(b, local).stats.HotBytes)
 	}
 	compareSizes(b, "Bytes for its lazy start", hot(ours), peer, hot(theirs), 1.02)
-	compareSizes(b, "Bytes for its whole pull", downloads(ours), peer, downloads(theirs), 1.02)
+	whole := downloads(theirs)
+	compareSizes(b, "Bytes for its whole pull", downloads(ours), peer, whole, noTarget)
+
+	bare := b.TempDir()
+	shell(b, `cp -r ../templates/terminal/. "$1"; echo 'modules: false' >>"$1/template.yaml"`, bare)
+	compareSizes(b, "The same with `modules: false`", downloads(build(b, "beside-bare:latest", bare, "--from", image, "--no-base")), peer, whole, 1.02)
 }

@@ -42,6 +42,9 @@ func (b *build) gatherInputs(ctx context.Context, _ *Stage) (err error) {
 		if b.kernel, err = kernel.LoadVia(ctx, b.opts.Kernel, b.dirs.Kernels(), b.stores.images, logging.New(b.log.Printf)); err != nil {
 			return err
 		}
+		if b.recipe.NoModules {
+			b.kernel = b.kernel.WithoutLibrary()
+		}
 	}
 	if b.inputs, err = b.digestInputs(); err != nil {
 		return err

@@ -98,6 +98,15 @@ func TestInitAndVolumes(t *testing.T) {
 	assertEqual(t, "the stop signal", n.sh(id, "cat /state/stop"), "asked")
 }
 
+func TestATemplateWithoutModules(t *testing.T) {
+	t.Parallel()
+	skipInLab(t, "it costs a boot, and does not depend on the VMM")
+	n := newNode(t)
+	n.build(writeTree(t, map[string]string{"template.yaml": "name: bare\nmemory: 192MiB\ndisk: 32MiB\nmodules: false\nfrom: " + busyboxImage(t)}))
+	got := n.ok("sbxpull", "run", "-u", "root", "bare", "--", "sh", "-c", "ip link add br9 type bridge || ls /dev/vda*").stdout
+	assertEqual(t, "with no bridge, the image's disk", got, "/dev/vda\n")
+}
+
 func TestABuildSaysWhatItsGuestLacks(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)

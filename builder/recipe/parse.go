@@ -39,6 +39,7 @@ func (p *parser) fields() yamlfile.Fields {
 		"shm":          size(&p.Shm, units.MiB, maxMemory),
 		"cpu_template": yamlfile.Value(&p.CPUTemplate, p.parseCPUTemplate),
 		"cpu_models":   yamlfile.List(&p.CPUModels, func(model *string) yamlfile.Decoder { return yamlfile.Value(model, parseCPUModel) }),
+		"modules":      p.modules,
 		"user":         yamlfile.Value(&p.User, parseUser),
 		"workdir":      yamlfile.Value(&p.Workdir, parseWorkdir),
 		"env":          variables(func(key, value string) { p.Env = append(p.Env, key+"="+value) }),
@@ -51,6 +52,13 @@ func (p *parser) fields() yamlfile.Fields {
 		"on_restore":   p.command(&p.OnRestore, defaultOnRestoreTimeout),
 		"check":        p.command(&p.Check, defaultCheckTimeout),
 	}
+}
+
+func (p *parser) modules(n yamlfile.Node) error {
+	var carried bool
+	err := yamlfile.Bool(&carried)(n)
+	p.NoModules = !carried
+	return err
 }
 
 func (p *parser) decode(root yamlfile.Node) error {
@@ -83,7 +91,7 @@ func (p *parser) decode(root yamlfile.Node) error {
 }
 
 func (p *parser) crossCheck() error {
-	for _, key := range []string{"from", "dockerfile", "cpus", "memory", "disk", "shm", "cpu_template", "pid1"} {
+	for _, key := range []string{"from", "dockerfile", "cpus", "memory", "disk", "shm", "cpu_template", "modules", "pid1"} {
 		if n, set := p.nodes[key]; set && p.Base != "" {
 			return n.Errorf(`the template that "base" names, on line %d, has settled that: remove one of the two`, p.FromLine)
 		}

@@ -69,6 +69,8 @@ type Recipe struct {
 	CPUTemplate string `json:"cpuTemplate,omitempty"`
 	// CPUModels are the other processors that CPUTemplate suits, as "6/106" or "6/85/7".
 	CPUModels []string `json:"cpuModels,omitempty"`
+	// NoModules leaves out the kernel's modules that load on demand.
+	NoModules bool `json:"noModules,omitempty"`
 
 	// User, Workdir and Env (KEY=VALUE) override the image's.
 	User    string   `json:"user,omitempty"`

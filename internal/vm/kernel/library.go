@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
@@ -38,6 +40,13 @@ func onDemand(file string) bool {
 		}
 	}
 	return false
+}
+
+// WithoutLibrary returns the kernel with only the modules that it boots with.
+func (k *Kernel) WithoutLibrary() *Kernel {
+	bare := *k
+	bare.Digest, bare.LibrarySize = digest.FromString(k.Digest+" without a library").String(), 0
+	return &bare
 }
 
 // AppendLibrary adds to an image's filesystem a second one, of the modules that
