@@ -34,6 +34,9 @@ type (
 	ReadOptions     = sandbox.ReadOptions
 	WriteOptions    = sandbox.WriteOptions
 	WatchOptions    = sandbox.WatchOptions
+	Limits          = sandbox.Limits
+	Room            = sandbox.Room
+	Resource        = sandbox.Resource
 	Watcher         = sandbox.Watcher
 )
 
@@ -59,6 +62,7 @@ var (
 	ErrVolumeInUse   = sandbox.ErrVolumeInUse
 	ErrConflict      = sandbox.ErrConflict
 	ErrRefused       = sandbox.ErrRefused
+	ErrNoRoom        = sandbox.ErrNoRoom
 	ErrOutputLimit   = sandbox.ErrOutputLimit
 	ErrNoProcess     = sandbox.ErrNoProcess
 	ErrIncompatible  = sandbox.ErrIncompatible

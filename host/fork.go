@@ -62,12 +62,20 @@ func (s *Sandbox) fork(ctx context.Context, opts []StartOptions, began time.Time
 	if err != nil {
 		return nil, err
 	}
+	if config, unknown := s.Config(ctx); unknown == nil { // a paused one is checked below
+		if err := s.host.checkRoom(ctx, driver, config, len(opts)); err != nil {
+			return nil, fmt.Errorf("forking %s: %w", s.ID(), err)
+		}
+	}
 	forks := make([]*Sandbox, len(opts))
 	err = s.save(ctx, control.Save{Copies: true}, func(c *capture.Capture) error {
 		inherited := StartOptions{Allow: c.Options.Allow, AuditLog: c.Options.AuditLog, Labels: c.Options.Labels, OnTTL: c.Options.OnTTL, TTL: c.Options.TTL}
 		var left time.Duration
 		if c.Config.Sandbox.Paused {
 			if driver, err = s.host.matchPaused(c); err != nil {
+				return err
+			}
+			if err := s.host.checkRoom(ctx, driver, c.Config, len(opts)); err != nil {
 				return err
 			}
 		} else if !c.Expires.IsZero() {
@@ -184,7 +192,7 @@ func (p *parent) start(ctx context.Context, from SandboxInfo, spec launch.Spec) 
 	defer memory.Close()
 	spec.Dirs, spec.Executable, spec.Template, spec.Digest = p.host.dirs, p.host.supervisor, from.Template, from.Digest
 	spec.Parent, spec.Origin, spec.Bundle = p.Capture, p.Template, p.Bundle()
-	spec.Authorities = p.Authorities
+	spec.Authorities, spec.Node = p.Authorities, p.host.nodeFor(spec.Driver)
 	spec.Bundle.Memory, spec.Bundle.Rootfs = memory.Path, template.Bundle.Rootfs
 	if spec.Hold, spec.Watch = template.Hold, cmp.Or(memory.Watch, template.Watch); template.Hold != nil {
 		spec.Entry = template.Dir

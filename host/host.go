@@ -29,6 +29,9 @@ type Options struct {
 	AllowEmulated bool
 	// AllowOtherHost takes a template from another CPU model or host kernel.
 	AllowOtherHost bool
+	// Limits that are not zero replace the configuration's, for the starts of this
+	// Host. They count the sandboxes of every process that shares Home.
+	Limits Limits
 
 	// Supervisor is the path of a program that links this release of this package,
 	// such as sbxpull, to run as each sandbox's supervisor. The default is this
@@ -36,7 +39,7 @@ type Options struct {
 	// few of its environment's variables.
 	Supervisor string
 	// DeferConfig lets Open succeed with a broken configuration or key. Only what
-	// needs a template then fails, so running sandboxes can still be reached.
+	// starts a sandbox or needs a template then fails, so running sandboxes can still be reached.
 	DeferConfig bool
 
 	// Logf is told of retries, waits and evictions.
@@ -61,21 +64,27 @@ type Host struct {
 	cache  *cache.Cache
 	keys   sign.Keys
 	// broken is what was wrong with the configuration or the keys.
-	broken     error
-	supervisor string
-	overrides  platform.Overrides
-	log        *slog.Logger
-	progress   func(what string) Progress
+	broken, brokenConfig error
+	limits               Limits
+	supervisor           string
+	overrides            platform.Overrides
+	log                  *slog.Logger
+	progress             func(what string) Progress
 }
 
 // Open reads the host's configuration and keys.
 func Open(opts Options) (*Host, error) {
 	h := &Host{log: logging.New(opts.Logf), progress: opts.Progress}
-	var err error
+	err := opts.Limits.Validate()
+	if err != nil {
+		return nil, err
+	}
 	if h.dirs, err = home.Find(opts.Home); err != nil {
 		return nil, err
 	}
-	if h.config, h.broken = config.Load(h.dirs); h.broken == nil {
+	h.config, h.brokenConfig = config.Load(h.dirs)
+	h.limits = overLimits(Limits(h.config.Limits), opts.Limits)
+	if h.broken = h.brokenConfig; h.broken == nil {
 		h.keys, h.broken = sign.LoadKeys(slices.Concat(h.config.Keys, opts.Keys)...)
 	}
 	if h.broken != nil && !opts.DeferConfig {

@@ -2,9 +2,11 @@ package host
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"sync/atomic"
 
 	"github.com/opencontainers/go-digest"
 
@@ -51,8 +53,10 @@ func (v *poolVersion) start(ctx context.Context, spec launch.Spec) (*Sandbox, er
 	return v.pool.host.restore(ctx, lease, driver, spec)
 }
 
+// Warm lets only a version's first sandbox, which shows that it restores, take
+// the room of another that waits.
 func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
-	s, err := v.start(ctx, launch.Spec{Warm: true})
+	s, err := v.start(ctx, launch.Spec{Warm: true, Refill: v.pool.members.Stats().Version == v.id})
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +64,9 @@ func (v *poolVersion) Warm(ctx context.Context) (*pooled, error) {
 	m := &pooled{Sandbox: s, ended: make(chan struct{}), unwatch: unwatch}
 	go func() {
 		defer close(m.ended)
-		if err := s.Wait(watch); err != nil && watch.Err() == nil {
+		if err := s.Wait(watch); errors.Is(err, ErrNoRoom) {
+			m.gaveWay.Store(true)
+		} else if err != nil && watch.Err() == nil {
 			v.pool.host.log.Warn(v.pool.ref, "error", err)
 		}
 	}()
@@ -81,7 +87,10 @@ type pooled struct {
 	*Sandbox
 	ended   chan struct{}
 	unwatch func()
+	gaveWay atomic.Bool
 }
+
+func (m *pooled) GaveWay() bool { return m.gaveWay.Load() }
 
 func (m *pooled) Ended() <-chan struct{} { return m.ended }
 

@@ -57,6 +57,11 @@ func parseRef(ref string) (registry.Ref, error) {
 // acquire returns a template that is trusted and ready to restore, and the
 // driver that restores it. The caller closes the lease.
 func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*cache.Lease, vmm.Driver, error) {
+	return h.acquireFor(ctx, ref, opts, 0)
+}
+
+// acquireFor downloads nothing unless there is room for so many sandboxes of the template.
+func (h *Host) acquireFor(ctx context.Context, ref string, opts cache.Options, sandboxes int) (*cache.Lease, vmm.Driver, error) {
 	if h.broken != nil {
 		return nil, nil, h.broken
 	}
@@ -78,6 +83,9 @@ func (h *Host) acquire(ctx context.Context, ref string, opts cache.Options) (*ca
 	opts.Accept = func(p snapshotfmt.Platform) (err error) {
 		driver, err = platform.Match(h.dirs, p, h.overrides)
 		return err
+	}
+	if sandboxes > 0 {
+		opts.BeforeFetch = func(config *snapshotfmt.Config) error { return h.checkRoom(ctx, driver, config, sandboxes) }
 	}
 	lease, err := h.cache.Acquire(ctx, parsed, opts)
 	if err == nil && driver != nil { // an export needs none

@@ -90,6 +90,9 @@ func (h *Host) resumeLocal(ctx context.Context, id string, spec launch.Spec) (*S
 	if spec.Options, err = over(c.Options, spec.Options).Bind(); err != nil {
 		return nil, fmt.Errorf("%w (a secret is fetched anew, and --secret or --inject gives it another source)", err)
 	}
+	if err := h.checkRoom(ctx, driver, c.Config, 1); err != nil {
+		return nil, err
+	}
 	parent, err := h.openParent(ctx, c)
 	if err != nil {
 		return nil, err
@@ -127,7 +130,7 @@ func (h *Host) matchPaused(c *capture.Capture) (vmm.Driver, error) {
 // resumeStored asks the store, since a sandbox may be paused to one tag again and again.
 func (h *Host) resumeStored(ctx context.Context, ref string, spec launch.Spec) (*Sandbox, error) {
 	opts := spec.Options
-	lease, driver, err := h.acquire(ctx, ref, cache.Options{Refresh: true, Lazy: opts.Lazy, NoFill: opts.NoFill})
+	lease, driver, err := h.acquireFor(ctx, ref, cache.Options{Refresh: true, Lazy: opts.Lazy, NoFill: opts.NoFill}, 1)
 	if err != nil {
 		return nil, err
 	}

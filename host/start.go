@@ -17,6 +17,7 @@ import (
 // missing, and returns when it is ready: its clock is set, its kernel's random
 // generator is reseeded, it has its own hostname and machine id, and on_restore
 // has finished. A tag that is cached is used without asking the store.
+// If the host cannot hold the sandbox, even with its pools emptied, the error is ErrNoRoom.
 //
 // ctx bounds only the start. The sandbox runs until it is stopped, in a process
 // of its own that runs this program's executable again.
@@ -26,7 +27,7 @@ func (h *Host) Start(ctx context.Context, ref string, opts StartOptions) (*Sandb
 	if err != nil {
 		return nil, err
 	}
-	lease, driver, err := h.acquire(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill})
+	lease, driver, err := h.acquireFor(ctx, ref, cache.Options{Lazy: opts.Lazy, NoFill: opts.NoFill}, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -46,6 +47,7 @@ func (h *Host) restore(ctx context.Context, lease *cache.Lease, driver vmm.Drive
 	spec.HotFile, spec.SpareDir, spec.SmallPages = lease.HotFile, lease.SpareDir, lease.Lazy
 	spec.Hold, spec.Watch, spec.Executable = lease.Hold, lease.Watch, h.supervisor
 	spec.Origin, spec.Entry = capture.Template{Ref: lease.Ref, Config: lease.Bundle.Config}, lease.Dir
+	spec.Node = h.nodeFor(driver)
 	inner, err := launch.Start(ctx, spec)
 	if err != nil {
 		return nil, err

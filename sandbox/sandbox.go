@@ -23,6 +23,9 @@ var (
 	// ErrRefused means that a request is well formed, but cannot be met as it is:
 	// a secret's command fails, say, or the template is too old for it.
 	ErrRefused = errkind.ErrRefused
+	// ErrNoRoom means that the host cannot hold another sandbox now. The message
+	// names what is short. A retry, or another host, may help.
+	ErrNoRoom = errkind.ErrNoRoom
 	// ErrOutputLimit means that a command passed its MaxOutput and was killed.
 	ErrOutputLimit = errkind.ErrOutputLimit
 	// ErrIncompatible means that this host cannot restore a template.

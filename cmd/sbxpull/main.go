@@ -24,7 +24,7 @@ func exitCode(err error) int {
 	switch {
 	case errors.Is(err, host.ErrInvalidOption):
 		return cli.ExitInvalid
-	case errors.Is(err, registry.ErrTemporary):
+	case errors.Is(err, registry.ErrTemporary) || errors.Is(err, host.ErrNoRoom):
 		return cli.ExitTemporary
 	}
 	return cli.ExitFailure

@@ -145,7 +145,7 @@ func commandFailure(err error) error {
 // sandboxFailure keeps our failures apart from the command's own statuses.
 func sandboxFailure(err error) error {
 	_, fromGuest := errors.AsType[*wire.Failure](err)
-	if _, coded := errors.AsType[*cli.ExitError](err); err == nil || coded || errors.Is(err, host.ErrInvalidOption) && !fromGuest {
+	if _, coded := errors.AsType[*cli.ExitError](err); err == nil || coded || errors.Is(err, host.ErrNoRoom) || errors.Is(err, host.ErrInvalidOption) && !fromGuest {
 		return err
 	}
 	return &cli.ExitError{Code: cli.ExitSandbox, Err: err}

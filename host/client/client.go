@@ -63,6 +63,12 @@ func (c *Client) Pools(ctx context.Context) (pools []sandbox.PoolStatus, err err
 	return pools, err
 }
 
+// Room returns the limits of the daemon's host, what is taken, and what is free.
+func (c *Client) Room(ctx context.Context) (room sandbox.Room, err error) {
+	err = c.call(ctx, http.MethodGet, "/v1/room", nil, &room)
+	return room, err
+}
+
 // Refresh has the daemon read its list of templates and resolve their tags now.
 // It returns when each new version has one warm sandbox.
 func (c *Client) Refresh(ctx context.Context) (pools []sandbox.PoolStatus, err error) {

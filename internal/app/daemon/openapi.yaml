@@ -40,6 +40,17 @@ paths:
       summary: Describe the pools
       responses:
         "200": {$ref: "#/components/responses/Pools"}
+  /v1/room:
+    get:
+      operationId: room
+      summary: Give the host's limits, what its sandboxes take, and what is free
+      responses:
+        "200":
+          description: The room now. Use is up to two seconds old.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Room"}
+        default: {$ref: "#/components/responses/Error"}
   /v1/refresh:
     post:
       operationId: refresh
@@ -534,7 +545,9 @@ components:
       description: A tar. If it fails part-way, the connection is broken.
       content: {application/x-tar: {}}
     Error:
-      description: The request failed.
+      description: The request failed. A claim, fork or resume that the host cannot hold now is 429, with the code no_room.
+      headers:
+        Retry-After: {description: "With 429, the seconds to wait.", schema: {type: integer}}
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Error"}
@@ -862,6 +875,24 @@ components:
         event: {$ref: "#/components/schemas/FileEvent"}
         end: {type: boolean, description: "The directory itself is gone."}
         error: {$ref: "#/components/schemas/Error"}
+    Room:
+      type: object
+      description: Memory and disk are in bytes.
+      required: [sandboxes, cpus, memory, disk, overcommit]
+      properties:
+        sandboxes: {$ref: "#/components/schemas/Resource"}
+        cpus: {$ref: "#/components/schemas/Resource"}
+        memory: {$ref: "#/components/schemas/Resource"}
+        disk: {$ref: "#/components/schemas/Resource"}
+        overcommit: {type: number, description: A sandbox counts as at least its guest's memory divided by this.}
+    Resource:
+      type: object
+      required: [limit, used, waiting, free]
+      properties:
+        limit: {type: integer, description: "The configured one, or what the machine leaves for sandboxes if that is less. -1 is none."}
+        used: {type: integer, description: By sandboxes that have a user.}
+        waiting: {type: integer, description: By sandboxes in pools.}
+        free: {type: integer, description: "What a start can have, with waiting, which gives way. -1 if there is no limit."}
     Change:
       type: object
       required: [path, kind]
@@ -875,6 +906,6 @@ components:
       properties:
         code:
           type: string
-          enum: [invalid, no_sandbox, stopped, paused, not_warm, volume_in_use, conflict, refused, output_limit, incompatible, untrusted, no_template,
+          enum: [invalid, no_sandbox, no_room, stopped, paused, not_warm, volume_in_use, conflict, refused, output_limit, incompatible, untrusted, no_template,
             store_denied, temporary, no_process, disk_full, no_file, exists, permission, port_closed, failed]
         message: {type: string}

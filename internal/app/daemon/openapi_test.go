@@ -67,7 +67,7 @@ func TestOpenAPIHasTheRealMessages(t *testing.T) {
 		"Spawned": httpapi.Spawned{}, "Attach": httpapi.Attach{}, "Control": httpapi.Control{}, "Process": host.Process{},
 		"Options": httpapi.Options{}, "Fork": httpapi.Fork{}, "Resume": httpapi.Resume{}, "Update": httpapi.Update{},
 		"Stats": host.Stats{}, "SnapshotOptions": host.SnapshotOptions{}, "Snapshot": host.Snapshot{},
-		"Usage": host.Usage{}, "WatchEvent": httpapi.WatchEvent{},
+		"Usage": host.Usage{}, "Room": host.Room{}, "WatchEvent": httpapi.WatchEvent{},
 	} {
 		checkSchema(t, schemas, name, schemas[name], reflect.TypeOf(message))
 	}
@@ -126,6 +126,9 @@ func jsonType(of reflect.Type) string {
 	}
 	if of.Kind() == reflect.Map {
 		return "object"
+	}
+	if of.Kind() == reflect.Float64 {
+		return "number"
 	}
 	encoded, _ := json.Marshal(sample.Interface())
 	return map[byte]string{'"': "string", '0': "integer", 'f': "boolean", '[': "array", '{': "object"}[encoded[0]]

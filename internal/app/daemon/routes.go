@@ -42,6 +42,7 @@ func (d *daemon) routes() []route {
 	return append(d.statusRoutes(), []route{
 		{"GET /openapi.yaml", describeAPI},
 		{"GET /v1/pools", d.listPools},
+		{"GET /v1/room", d.room},
 		{"POST /v1/refresh", d.refresh},
 		{"GET /v1/sandboxes", d.list},
 		{"POST /v1/sandboxes", d.claim},
@@ -86,6 +87,9 @@ func newHandler(routes []route) http.Handler {
 		mux.HandleFunc(route.pattern, func(w http.ResponseWriter, r *http.Request) {
 			if err := route.handle(w, r); err != nil {
 				body, status := httpapi.NewError(err)
+				if status == http.StatusTooManyRequests {
+					w.Header().Set("Retry-After", "1")
+				}
 				_ = respond(w, status, body)
 			}
 		})

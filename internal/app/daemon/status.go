@@ -14,6 +14,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/version"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 const plainText = "text/plain; charset=utf-8"
@@ -39,6 +40,29 @@ func (d *daemon) readiness(w http.ResponseWriter, _ *http.Request) error {
 	return respondWith(w, http.StatusOK, plainText, []byte("ready\n"))
 }
 
+func (d *daemon) room(w http.ResponseWriter, _ *http.Request) error {
+	room, err := d.Host.Room()
+	if err != nil {
+		return err
+	}
+	return respond(w, http.StatusOK, room)
+}
+
+// RoomMetrics calls sample with each figure of room, one metric after another.
+func RoomMetrics(room host.Room, sample func(name, help, resource string, value int64)) {
+	each := func(name, help string, value func(host.Resource) int64) {
+		room.Each(func(resource string, r host.Resource) {
+			if value(r) != sandbox.Unlimited {
+				sample("room_"+name, help+" Memory and disk are in bytes.", resource, value(r))
+			}
+		})
+	}
+	each("limit", "What sandboxes may take together.", func(r host.Resource) int64 { return r.Limit })
+	each("used", "What sandboxes with a user take.", func(r host.Resource) int64 { return r.Used })
+	each("waiting", "What sandboxes in pools take.", func(r host.Resource) int64 { return r.Waiting })
+	each("free", "What a start can have, if waiting sandboxes give way.", func(r host.Resource) int64 { return r.Free })
+}
+
 // metrics writes Prometheus's text format itself. The client library sets up its
 // registry when a program starts, which every restore would pay for twice: in the
 // CLI and in the supervisor.
@@ -53,6 +77,14 @@ func (d *daemon) metrics(w http.ResponseWriter, _ *http.Request) error {
 	page.family("sbx_sandboxes", "gauge", "Sandboxes on the host. Failed ones are those still remembered.")
 	for _, state := range []host.State{host.StateStarting, host.StateWarm, host.StateRunning, host.StatePaused, host.StateFailed} {
 		page.sample("", counts[state], "state", string(state))
+	}
+	if room, err := d.Host.Room(); err == nil { // without it, these series have a gap
+		RoomMetrics(room, func(name, help, resource string, value int64) {
+			if page.name != "sbx_"+name {
+				page.family("sbx_"+name, "gauge", help)
+			}
+			page.sample("", value, "resource", resource)
+		})
 	}
 	page.pools(d.pools.statuses())
 	d.claims.write(&page)
@@ -115,9 +147,9 @@ type claimTimes struct {
 }
 
 type histogram struct {
-	atMost        [len(claimBuckets)]int64
-	count, failed int64
-	sum           float64
+	atMost                 [len(claimBuckets)]int64
+	count, failed, refused int64
+	sum                    float64
 }
 
 func (c *claimTimes) observe(template string, took time.Duration, err error) {
@@ -131,7 +163,9 @@ func (c *claimTimes) observe(template string, took time.Duration, err error) {
 	}
 	h := cmp.Or(c.by[template], &histogram{})
 	if c.by[template] = h; err != nil {
-		h.failed++
+		if h.failed++; errors.Is(err, host.ErrNoRoom) {
+			h.refused++
+		}
 		return
 	}
 	h.count, h.sum = h.count+1, h.sum+took.Seconds()
@@ -149,6 +183,10 @@ func (c *claimTimes) write(page *exposition) {
 	page.family("sbx_claim_errors_total", "counter", "Claims that failed.")
 	for _, t := range templates {
 		page.sample("", c.by[t].failed, "template", t)
+	}
+	page.family("sbx_claim_refusals_total", "counter", "Of those, claims that the host had no room for.")
+	for _, t := range templates {
+		page.sample("", c.by[t].refused, "template", t)
 	}
 	page.family("sbx_claim_duration_seconds", "histogram", "Time from a claim's request to ready.")
 	for _, t := range templates {

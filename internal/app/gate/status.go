@@ -10,10 +10,11 @@ import (
 
 // statusRoutes have an address of their own, since they name every tenant.
 func (g *gateway) statusRoutes() http.Handler {
-	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses), prometheus.CollectorFunc(g.collectPools))
+	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses), prometheus.CollectorFunc(g.collectPools), prometheus.CollectorFunc(g.collectRoom))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
+	mux.HandleFunc("GET /room", g.showRoom)
 	return mux
 }
 

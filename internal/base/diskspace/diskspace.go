@@ -76,9 +76,19 @@ func refusedPath(err error) string {
 }
 
 func measure(dir string) (size int64, full bool) {
+	size, free, ok := Measure(dir)
+	return size, ok && free < margin
+}
+
+// Measure describes the disk that holds path, if it has a size. One that is out of
+// inodes has nothing free.
+func Measure(path string) (size, free int64, ok bool) {
 	var disk unix.Statfs_t
-	if unix.Statfs(dir, &disk) != nil || disk.Blocks == 0 {
-		return 0, false
+	if unix.Statfs(path, &disk) != nil || disk.Blocks == 0 {
+		return 0, 0, false
 	}
-	return int64(disk.Blocks) * disk.Bsize, int64(disk.Bavail)*disk.Bsize < margin || disk.Files > 0 && disk.Ffree == 0
+	if disk.Files == 0 || disk.Ffree > 0 {
+		free = int64(disk.Bavail) * disk.Bsize
+	}
+	return int64(disk.Blocks) * disk.Bsize, free, true
 }

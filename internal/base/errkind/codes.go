@@ -27,7 +27,15 @@ var (
 	ErrNoFUSE       = errors.New("FUSE is not available")
 	ErrCorrupt      = errors.New("corrupt template")
 	ErrTooLarge     = errors.New("template is too large")
+	ErrNoRoom       = errors.New("the host has no room")
 )
+
+// NoRoom is ErrNoRoom, with the resource that is short. Detail may name the host's paths.
+type NoRoom struct{ Resource, Detail string }
+
+func (e *NoRoom) Error() string { return ErrNoRoom.Error() + " (" + e.Resource + "): " + e.Detail }
+
+func (e *NoRoom) Unwrap() error { return ErrNoRoom }
 
 // Code is how one kind of error is written in each protocol. Peers of earlier
 // releases read these, so a value never changes.
@@ -46,6 +54,7 @@ type Code struct {
 var Codes = []Code{
 	{Is: ErrInvalid, Name: "invalid", Status: 400},
 	{Is: ErrNoSandbox, Name: "no_sandbox", Status: 404},
+	{Is: ErrNoRoom, Name: "no_room", Status: 429},
 	{Is: ErrStopped, Name: "stopped", Status: 410},
 	{Is: ErrPaused, Name: "paused", Status: 409},
 	{Is: ErrNotWarm, Name: "not_warm", Status: 409},

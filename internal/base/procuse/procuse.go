@@ -37,3 +37,13 @@ func Of(pid int) (use Use, err error) {
 	}
 	return use, err
 }
+
+// Resident returns the memory that a process has of its own, and that it maps of
+// files, or zeros if it has ended. Unlike Of, it walks no page tables.
+func Resident(pid int) (private, shared int64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
+	var size, resident int64
+	_, _ = fmt.Sscan(string(text), &size, &resident, &shared)
+	page := int64(os.Getpagesize())
+	return (resident - shared) * page, shared * page
+}

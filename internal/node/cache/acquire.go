@@ -34,6 +34,8 @@ type Options struct {
 	Keys sign.Keys
 	// Accept refuses a template that this host cannot restore.
 	Accept func(snapshotfmt.Platform) error
+	// BeforeFetch, if set, may refuse a template that is not whole on the host.
+	BeforeFetch func(*snapshotfmt.Config) error
 	// AnyPlatform takes the newest variant if Accept refuses them all.
 	AnyPlatform bool
 	// NoRecord leaves the reference on what it named before, until Remember.
@@ -266,6 +268,11 @@ func (a *acquisition) fetch(ctx context.Context, e *entry, lease *Lease) (err er
 	}
 	if a.opts.Offline {
 		return ErrNotCached
+	}
+	if a.opts.BeforeFetch != nil {
+		if err := a.opts.BeforeFetch(lease.Bundle.Config); err != nil {
+			return err
+		}
 	}
 	if a.opts.Lazy {
 		if err = a.serveLazily(ctx, e, lease); !errors.Is(err, errNoLazy) {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -35,6 +36,12 @@ type Config struct {
 	LazyTimeout time.Duration
 	// Jail says where jailed VMMs run, and within what limits.
 	Jail vmm.Jail
+	// Limits are as in sandbox.Limits.
+	Limits struct {
+		Sandboxes, CPUs int
+		Memory, Disk    int64
+		Overcommit      float64
+	}
 
 	Mirrors []registry.Mirror
 	Proxy   string
@@ -101,6 +108,13 @@ func (c *Config) fields() yamlfile.Fields {
 			}
 			return nil
 		}),
+		"limits": yamlfile.Fields{
+			"sandboxes":  yamlfile.Int(&c.Limits.Sandboxes, 0, 1_000_000),
+			"cpus":       yamlfile.Int(&c.Limits.CPUs, 0, 1_000_000),
+			"memory":     yamlfile.Size(&c.Limits.Memory),
+			"disk":       yamlfile.Size(&c.Limits.Disk),
+			"overcommit": yamlfile.Value(&c.Limits.Overcommit, parseOvercommit),
+		}.Decode,
 		"mirrors": yamlfile.List(&c.Mirrors, mirror),
 		"proxy":   yamlfile.Value(&c.Proxy, parseProxy),
 		"headers": headers(&c.Headers),
@@ -138,6 +152,13 @@ func parseCgroup(s string) (string, error) {
 		return "", errors.New("write a cgroup's path under /sys/fs/cgroup, like machine.slice")
 	}
 	return path, nil
+}
+
+func parseOvercommit(s string) (float64, error) {
+	if n, err := strconv.ParseFloat(strings.TrimSpace(s), 64); err == nil && n >= 1 && n <= 1000 {
+		return n, nil
+	}
+	return 0, fmt.Errorf("%q is not a number from 1 to 1000: write 1 to count every guest's whole memory", s)
 }
 
 func parseProxy(s string) (string, error) {

@@ -29,6 +29,7 @@ allow_other_host: yes
 cgroup_parent: /sys/fs/cgroup/machine.slice/
 cpu_weight: 2500
 vmm_memory: 1G
+limits: {sandboxes: 40, CPUs: 64, memory: 20g, disk: 1 TiB, overcommit: 1.5}
 proxy: proxy.internal:3128
 headers: {X-Team: agents}
 mirrors:
@@ -46,6 +47,7 @@ func TestLoad(t *testing.T) {
 			Proxy: "http://proxy.internal:3128", Headers: map[string]string{"X-Team": "agents"},
 			Mirrors: []registry.Mirror{{Location: "127.0.0.1:5000"}, {Origin: "s3://far", Location: "s3://near/copy", Headers: map[string]string{"X-Zone": "a"}}},
 		}
+		want.Limits.Sandboxes, want.Limits.CPUs, want.Limits.Memory, want.Limits.Disk, want.Limits.Overcommit = 40, 64, 20<<30, 1<<40, 1.5
 		if diff := cmp.Diff(want, got); err != nil || diff != "" {
 			t.Error(err, diff)
 		}
@@ -69,6 +71,7 @@ func TestMistakesHaveTheirLine(t *testing.T) {
 	for _, mistake := range []string{
 		"key: ci.pub", "cache_size: 20", "lazy_timeout: 0s", "cgroup_parent: ../x", "cpu_weight: 0", "vmm_memory: 1M", "proxy: ftp://host",
 		`headers: {X-A: "1\r\nX-B: 2"}`, "mirrors: [{origin: example.com}]",
+		"limits: 3", "limits: {sandbox: 3}", "limits: {cpus: -1}", "limits: {memory: 20}", "limits: {overcommit: 0.5}", "limits: {overcommit: nan}",
 	} {
 		if _, err := load(t, t.TempDir(), "config.yaml", "# a host\n"+mistake); err == nil || !strings.Contains(err.Error(), "config.yaml:2") {
 			t.Errorf("%s: got %v", mistake, err)

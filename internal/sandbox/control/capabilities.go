@@ -16,7 +16,7 @@ const canInject = "inject"
 
 // Capabilities lists what this build's supervisor knows.
 func Capabilities() []string {
-	return append(wire.Capabilities(), MethodUpdate, MethodStats, MethodSave, canInject)
+	return append(wire.Capabilities(), MethodUpdate, MethodStats, MethodSave, MethodYield, canInject)
 }
 
 // firstRelease is what a supervisor knows that lists nothing.

@@ -10,6 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
+	"github.com/sbxkit/sbxkit/internal/sandbox/room"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/inject"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -55,6 +56,10 @@ type Spec struct {
 	// guest has the state volume mounted if VolumeTime is set.
 	Resume     string
 	VolumeTime time.Time `json:",omitzero"`
+	// Node, if set, must have room for the sandbox. Waiting ones give way to it,
+	// unless it is a pool's Refill.
+	Node   *room.Node `json:"-"`
+	Refill bool       `json:"-"`
 	// Warm leaves the sandbox waiting for Claim, and ignores Options, which are bound.
 	Warm    bool
 	Options sandbox.StartOptions
@@ -69,6 +74,8 @@ type Handover struct {
 	VM      vmm.Spec
 	VMMPID  int
 	Watched bool
+	// Counted says that the sandbox has an entry in its host's ledger.
+	Counted bool
 	// Tethered is Options.Ephemeral, which has no JSON.
 	Tethered bool
 	Watch    Stopwatch

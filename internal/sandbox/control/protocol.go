@@ -59,6 +59,7 @@ const (
 	MethodUpdate  = "update"
 	MethodStats   = "stats"
 	MethodSave    = "save"
+	MethodYield   = "yield" // a stop, unless the sandbox has been claimed
 	MethodStop    = "stop"
 )
 

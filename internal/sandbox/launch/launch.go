@@ -21,6 +21,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/volume"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/room"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
 	"github.com/sbxkit/sbxkit/internal/sandbox/supervisor"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
@@ -35,7 +36,7 @@ type Spec = control.Spec
 // process, however that ends, unless it is detached. The caller may close
 // spec.Hold and spec.Watch afterwards.
 func Start(ctx context.Context, spec Spec) (*control.Client, error) {
-	h := control.Handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Tethered: spec.Options.Ephemeral, Watch: control.Stopwatch{Last: time.Now()}}
+	h := control.Handover{Spec: spec, VMM: spec.Driver.Info(), Watched: spec.Watch != nil, Counted: spec.Node != nil, Tethered: spec.Options.Ephemeral, Watch: control.Stopwatch{Last: time.Now()}}
 	if !spec.Began.IsZero() {
 		h.Watch.Last = spec.Began
 		h.Watch.Lap("template")
@@ -45,13 +46,32 @@ func Start(ctx context.Context, spec Spec) (*control.Client, error) {
 		return nil, err
 	}
 	exited := make(chan struct{})
-	socket, err := launch(&h, dir, exited)
+	id := filepath.Base(dir.Name())
+	var socket *os.File
+	if err = admit(ctx, &spec, id); err == nil {
+		socket, err = launch(&h, dir, exited)
+	}
 	if err != nil {
-		failed := state.Record{Info: sandbox.Info{ID: filepath.Base(dir.Name())}, Dir: dir.Name()}
-		return nil, errors.Join(diskspace.Explain(err, spec.Dirs.Data, spec.Dirs.Cache), failed.End(spec.Dirs), dir.Close())
+		if !errors.Is(err, sandbox.ErrNoRoom) {
+			err = diskspace.Explain(err, spec.Dirs.Data, spec.Dirs.Cache)
+		}
+		if h.Counted {
+			room.Leave(spec.Dirs, id)
+		}
+		return nil, errors.Join(err, state.Record{Info: sandbox.Info{ID: id}, Dir: dir.Name()}.End(spec.Dirs), dir.Close())
 	}
 	_ = dir.Close() // the supervisor holds the lock now
 	return control.Hand(ctx, &h, socket, exited)
+}
+
+func admit(ctx context.Context, spec *Spec, id string) error {
+	switch {
+	case spec.Node == nil:
+		return nil
+	case spec.Refill:
+		return spec.Node.Refill(ctx, spec.Needs(id))
+	}
+	return spec.Node.Admit(ctx, spec.Needs(id), func(other string) { control.Yield(ctx, spec.Dirs, other) })
 }
 
 // launch starts the VMM and then, while that loads, the supervisor. It returns

@@ -29,6 +29,8 @@ var (
 type Member interface {
 	// Ended is closed when the member has died or been discarded.
 	Ended() <-chan struct{}
+	// GaveWay reports whether it ended because its room was needed.
+	GaveWay() bool
 	// Discard ends the member.
 	Discard()
 }
@@ -46,7 +48,8 @@ type Stats struct {
 	Version string
 	// Idle members wait for a claim. Stale counts those of an older version.
 	Size, Idle, Stale int
-	// Filled says that the pool has a version and has reached its size once.
+	// Filled says that the pool has a version and has once been as full as
+	// its size or its host allows.
 	Filled bool
 	// Hits and Misses count claims that found a member waiting, and that did not.
 	Hits, Misses int64
@@ -72,6 +75,7 @@ type Pool[M Member] struct {
 	calmAt  time.Time // when the last claim's caller has had its head start
 	retry   backoff.ExponentialBackOff
 	retryAt time.Time
+	roomAt  time.Time // when to ask again for room
 	stats   Stats
 }
 
@@ -109,7 +113,9 @@ func (p *Pool[M]) Roll(ctx context.Context, v Version[M]) error {
 	first, err := v.Warm(ctx)
 	if err != nil {
 		v.Release()
-		p.update(func() { p.stats.Failures++ })
+		if !errors.Is(err, errkind.ErrNoRoom) {
+			p.update(func() { p.stats.Failures++ })
+		}
 		return fmt.Errorf("warming %s: %w", v.ID(), err)
 	}
 	old := &generation[M]{v, 1}

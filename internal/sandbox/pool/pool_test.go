@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -9,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
@@ -19,8 +21,10 @@ type member struct {
 	ended   chan struct{}
 	end     func()
 	claims  atomic.Int32
+	gaveWay atomic.Bool
 }
 
+func (m *member) GaveWay() bool          { return m.gaveWay.Load() }
 func (m *member) Ended() <-chan struct{} { return m.ended }
 func (m *member) Discard()               { m.end() }
 
@@ -29,7 +33,9 @@ type version struct {
 	id                      string
 	broken                  atomic.Bool
 	attempts, live, release atomic.Int32
-	last                    atomic.Pointer[member]
+	// room, if set, is how many more members its host can hold.
+	room *atomic.Int32
+	last atomic.Pointer[member]
 }
 
 func (v *version) ID() string { return v.id }
@@ -37,6 +43,11 @@ func (v *version) Release()   { v.release.Add(1) }
 
 func (v *version) Warm(context.Context) (*member, error) {
 	v.attempts.Add(1)
+	room := cmp.Or(v.room, new(atomic.Int32))
+	if room.Add(-1) < 0 && v.room != nil {
+		room.Add(1)
+		return nil, errkind.ErrNoRoom
+	}
 	time.Sleep(warmTime)
 	if v.release.Load() > 0 {
 		v.t.Errorf("%s was released while in use", v.id)
@@ -47,6 +58,7 @@ func (v *version) Warm(context.Context) (*member, error) {
 	m := &member{version: v.id, ended: make(chan struct{})}
 	m.end = sync.OnceFunc(func() {
 		v.live.Add(-1)
+		room.Add(1)
 		close(m.ended)
 	})
 	v.live.Add(1)

@@ -2,10 +2,13 @@ package pool
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
 const (
@@ -15,6 +18,8 @@ const (
 
 	minRetryDelay = time.Second
 	maxRetryDelay = time.Minute
+	// roomDelay is short, since a refusal costs no restore.
+	roomDelay = time.Second
 )
 
 // postpone spaces attempts out while members fail, or die young. It needs p.mu.
@@ -49,7 +54,7 @@ func (p *Pool[M]) nextRefill() (from *generation[M], pause <-chan time.Time, cha
 	if p.current == nil || p.fresh()+p.warming >= p.stats.Size {
 		return nil, nil, p.changed
 	}
-	wait := time.Until(p.retryAt)
+	wait := max(time.Until(p.retryAt), time.Until(p.roomAt))
 	if low := p.stats.Size > 1 && 2*len(p.idle) < p.stats.Size; !low {
 		if p.claims > 0 {
 			return nil, nil, p.changed
@@ -67,6 +72,10 @@ func (p *Pool[M]) nextRefill() (from *generation[M], pause <-chan time.Time, cha
 func (p *Pool[M]) warmOne(ctx context.Context, from *generation[M]) {
 	defer p.drop(from)
 	member, err := from.Warm(ctx)
+	if errors.Is(err, errkind.ErrNoRoom) {
+		p.awaitRoom(err)
+		return
+	}
 	if err != nil && ctx.Err() == nil {
 		p.log.Warn("warming a sandbox", "error", err)
 	}
@@ -79,6 +88,24 @@ func (p *Pool[M]) warmOne(ctx context.Context, from *generation[M]) {
 			p.postpone()
 		}
 	})
+}
+
+// awaitRoom is for a member that the host had no room for, which is no failure.
+// During a roll, an older member goes before its replacement comes.
+func (p *Pool[M]) awaitRoom(refusal error) {
+	discard := func() {}
+	p.update(func() {
+		if i := p.firstStale(); i >= 0 {
+			discard = p.remove(i).Discard
+			return
+		}
+		if !errors.Is(p.stats.Err, errkind.ErrNoRoom) {
+			p.log.Info("the pool stays short of its size", "error", refusal)
+		}
+		p.stats.Err, p.stats.Filled, p.roomAt = refusal, true, time.Now().Add(roomDelay)
+	})
+	discard()
+	p.update(func() { p.warming-- })
 }
 
 // The methods below need p.mu.
@@ -102,19 +129,24 @@ func (p *Pool[M]) admit(member M, version string) {
 
 func (p *Pool[M]) bury(w *waiting[M]) {
 	if i := slices.Index(p.idle, w); i >= 0 {
-		p.log.Info("a warm sandbox ended while it waited, and will be replaced")
+		if !w.member.GaveWay() {
+			p.log.Info("a warm sandbox ended while it waited, and will be replaced")
+			p.stats.Failures++
+		}
 		p.running.Go(p.remove(i).Discard)
-		p.stats.Failures++
-		p.postpone()
+		p.postpone() // also so that short-lived starts do not each cost a warm sandbox
 	}
 }
 
 // trim discards the members that there is no room for, older versions first.
 func (p *Pool[M]) trim() {
 	for len(p.idle) > p.stats.Size || p.closed && len(p.idle) > 0 {
-		stale := slices.IndexFunc(p.idle, func(w *waiting[M]) bool { return !p.isCurrent(w) })
-		p.running.Go(p.remove(max(0, stale)).Discard)
+		p.running.Go(p.remove(max(0, p.firstStale())).Discard)
 	}
+}
+
+func (p *Pool[M]) firstStale() int {
+	return slices.IndexFunc(p.idle, func(w *waiting[M]) bool { return !p.isCurrent(w) })
 }
 
 func (p *Pool[M]) remove(i int) M {

@@ -73,6 +73,7 @@ func main() int {
 	}
 	var noDisk error
 	s.disk, noDisk = os.Open(state.Disk(h.Spec.Dirs, h.VM.ID))
+	s.counted = h.Counted
 	go s.run()
 	// A resume that has begun is seen through, or a kill could leave neither sandbox.
 	if h.Spec.Resume == "" || h.Tethered {
@@ -81,6 +82,9 @@ func main() int {
 	go s.followSignals()
 	go s.prefetch()
 	go s.followHost(h.VM.Dir, vm)
+	if h.Counted {
+		go s.followUse(vm)
+	}
 	if h.Watched {
 		go s.followTemplate(watch)
 	}
@@ -118,10 +122,10 @@ func (s *supervisor) followSignals() {
 
 // followHost stops a sandbox whose directory was deleted, since nobody else could.
 func (s *supervisor) followHost(dir string, vm realMachine) {
-	for ; vm.Err() == nil; time.Sleep(hostCheckInterval) {
-		if kills := oomKills(); vm.Err() == nil {
-			vm.kills.Store(kills)
-		}
+	// A killed VMM takes a while to end, so the count that is kept is one look old.
+	for kills := oomKills(); vm.Err() == nil; time.Sleep(hostCheckInterval) {
+		vm.kills.Store(kills)
+		kills = oomKills()
 		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
 			s.fail(nil)
 		}

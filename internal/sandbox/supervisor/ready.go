@@ -54,7 +54,7 @@ func (s *supervisor) start(watch *control.Stopwatch, reply answer) {
 // caller's answer, so the sandbox needs no record.
 func (s *supervisor) abandon(err error, reply answer) bool {
 	if s.phase == stopping {
-		err = cmp.Or(s.failure, errAsked)
+		err = cmp.Or(s.failure, s.asked, errAsked)
 	}
 	if err != nil {
 		s.paused = s.spec.Resume != "" // it still is, so its volume must not be flushed
@@ -158,6 +158,7 @@ func (s *supervisor) claim(o sandbox.StartOptions, watch *control.Stopwatch, fir
 		if attached = true; s.resources.Undelivered() {
 			watch.Lap("attach")
 		}
+		s.claimed <- o.State
 		go s.deliver()
 		if s.spec.Resume != "" { // the paused sandbox is given up only for one that works
 			return s.awaitProvisioned()

@@ -71,7 +71,9 @@ func (s *supervisor) handle(r control.Request, reply answer) {
 	case r.Method == control.MethodConfig:
 		reply(s.spec.Bundle.Config, nil)
 	case r.Method == control.MethodWait:
-		s.atEnd = append(s.atEnd, func(error) { reply(nil, nil) })
+		s.atEnd = append(s.atEnd, func(error) { reply(nil, s.asked) })
+	case r.Method == control.MethodYield:
+		s.yield(reply)
 	case r.Method == control.MethodStop:
 		s.atEnd = append(s.atEnd, func(err error) { reply(nil, err) })
 		s.stop(nil)

@@ -14,6 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/sandbox/room"
 	"github.com/sbxkit/sbxkit/internal/vm/egress/policy"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
@@ -123,6 +124,10 @@ func (s *supervisor) flush(ctx context.Context, done chan<- error) {
 		done <- nil
 		return
 	}
+	if errors.Is(s.failure, errFilling) { // it would go on writing meanwhile
+		done <- errFilling
+		return
+	}
 	go func() { done <- s.guest.Flush(ctx, signal, stopGrace) }()
 }
 
@@ -142,6 +147,9 @@ func (s *supervisor) finish(unflushed, err error) {
 	var console printable.Tail // masked whole, since the cut could fall inside a secret
 	fmt.Fprint(&console, s.mask(s.vm.Console().String()))
 	s.record.Console = console.Lines(consoleLines)
+	if s.counted {
+		room.Leave(s.spec.Dirs, s.record.ID)
+	}
 	err = errors.Join(err, s.record.End(s.spec.Dirs))
 	s.enter(ended)
 	for _, tell := range s.atEnd {

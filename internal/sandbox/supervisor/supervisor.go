@@ -66,6 +66,10 @@ type supervisor struct {
 	cancel context.CancelFunc
 	// provisioned is closed when the guest has its drives and secrets.
 	provisioned chan struct{}
+	// claimed yields the name of its state volume, if any, once it has a user.
+	claimed chan string
+	// counted says that it has an entry in the host's ledger.
+	counted bool
 	// gone is closed when nothing is left of the sandbox.
 	gone chan struct{}
 
@@ -85,6 +89,8 @@ type supervisor struct {
 	overdue bool
 	// failure is why it stops, or nil if it was asked to.
 	failure error
+	// asked is set if it stops because a start needed its room.
+	asked error
 	// atEnd are told whether the end was clean.
 	atEnd []func(error)
 }
@@ -92,7 +98,7 @@ type supervisor struct {
 func newSupervisor(spec control.Spec, record state.Record, vm virtualMachine) *supervisor {
 	s := &supervisor{
 		spec: spec, vm: vm, dir: record.Dir, record: record, phase: starting,
-		events: make(chan func()), provisioned: make(chan struct{}), gone: make(chan struct{}),
+		events: make(chan func()), provisioned: make(chan struct{}), gone: make(chan struct{}), claimed: make(chan string, 1),
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.guest = agent{vm, guest.NewClient(s.open), s}

@@ -83,6 +83,7 @@ type Machine struct {
 func Own(driver vmm.Driver, p *Process, log io.Writer) *Machine {
 	m := &Machine{driver: driver, process: p, ended: make(chan struct{})}
 	m.close = sync.OnceValue(m.end)
+	m.Expend(false)
 	go func() {
 		defer close(m.ended)
 		output := io.TeeReader(p.Output, &m.console)

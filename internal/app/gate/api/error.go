@@ -47,6 +47,13 @@ func Public(ctx context.Context, err error) *Error {
 	switch {
 	case errors.Is(err, tenant.ErrLimit):
 		status = http.StatusTooManyRequests
+	case errors.Is(err, errkind.ErrNoRoom):
+		callOf(ctx).note("error", err.Error())
+		short := ""
+		if e, ok := errors.AsType[*errkind.NoRoom](err); ok {
+			short = " (" + e.Resource + ")"
+		}
+		return &Error{http.StatusTooManyRequests, "the gateway has no room for another sandbox" + short + ": try again later, or kill or pause one", true}
 	case errors.Is(err, errors.ErrUnsupported):
 		status = http.StatusNotImplemented
 	case errors.Is(err, os.ErrDeadlineExceeded):
