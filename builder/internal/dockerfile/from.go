@@ -71,7 +71,11 @@ func (p *planner) start(index int) (base *stage, err error) {
 	case name == "":
 		return nil, invalidf("%s is empty: give the ARG a default before the first FROM, or pass --build-arg", from.BaseName)
 	case index == p.root && placeholder.MatchString(name) && p.opts.Contexts[name] == "":
-		return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
+		if !p.linting {
+			return nil, invalidf("%s stands in for an image: name one, or pass --from IMAGE", name)
+		}
+		p.warn(p.at(from.Location), "%s stands in for an image, so the build needs --from IMAGE", name)
+		base = unseenImage(name, wanted)
 	default:
 		base, err = p.outside(name, wanted, p.at(from.Location))
 	}
@@ -165,7 +169,7 @@ func (p *planner) image(name, dir string, wanted cpu) (*stage, error) {
 			return nil, err
 		}
 		if opened == nil {
-			s.unseen, s.config.WorkingDir = true, "/"+unknown
+			s = unseenImage(name, wanted)
 		} else if s.config, err = opened.Settings(); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		} else {
@@ -174,4 +178,11 @@ func (p *planner) image(name, dir string, wanted cpu) (*stage, error) {
 	}
 	p.images[key] = s
 	return s, nil
+}
+
+// unseenImage is what lint takes an image for that it cannot look into.
+func unseenImage(name string, wanted cpu) *stage {
+	s := &stage{name: name, arch: wanted.arch, files: imageState(nil), unseen: true}
+	s.config.WorkingDir = "/" + unknown
+	return s
 }

@@ -149,7 +149,6 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 		"FROM scratch\nRUN --mount=target=. a":           2,
 		"FROM base\nENV A=$HOME B=b\nCOPY $B /":          3,
 		"FROM base\nENV A=$HOME B=http\nEXPOSE $B":       3,
-		"FROM BASE_IMAGE":                                1,
 		"FROM base\nCOPY --chown=$UID missing /":         2,
 		"FROM base\nCOPY $HOME/a missing /":              2,
 		"FROM base\nWORKDIR /\nRUN --mount=target=. a":   3,
@@ -176,5 +175,8 @@ func TestAPlaceholderNeedsFrom(t *testing.T) {
 	p.must(err)
 	p.build()
 	p.opts.From = ""
+	if found, err := Lint(p.opts); err != nil || !strings.Contains(strings.Join(found.Warnings, "\n"), "Dockerfile:1: BASE_IMAGE stands in for an image") {
+		t.Errorf("lint without --from: %v, with the warnings %q", err, found.Warnings)
+	}
 	p.refused(ErrInvalid, "Dockerfile:1: ", "pass --from IMAGE")
 }

@@ -38,7 +38,7 @@ type planner struct {
 	*syntax
 	opts Options
 	open imageOpener
-	// linting says that no secret or SSH agent is at hand.
+	// linting says that the flags of the build, such as its secrets, are not known.
 	linting bool
 
 	// global holds the ARGs before the first FROM.
