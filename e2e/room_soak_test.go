@@ -125,7 +125,11 @@ func TestSoakTheKernelTakesGuestsFirst(t *testing.T) {
 		n.try("sbxpull", "exec", "-u", "root", id, "--", "/bin/sh", "-c", "mount -t tmpfs -o size=110m big /srv; tr '\\0' x </dev/zero >/srv/big")
 		t.Logf("%d killed, and memory is %+v", kills(), must1(d.Room(ctx))(t).Memory)
 	}
-	eventually(t, "each kill has its record", func() bool { return len(n.failed()) == kills() })
+	lived := slices.DeleteFunc(ids, func(id string) bool { return n.try("sbxpull", "exec", id, "--", "true").code != 0 })
+	if len(lived) == 0 || len(lived) == 4 {
+		t.Errorf("of four guests, %d lived", len(lived))
+	}
+	eventually(t, "each that died has its record", func() bool { return len(n.failed()) >= 5-len(lived) })
 	failed := n.failed()
 	for _, info := range failed {
 		assertEqual(t, "cause", info.Cause, sandbox.CauseMemory)
@@ -133,10 +137,6 @@ func TestSoakTheKernelTakesGuestsFirst(t *testing.T) {
 	}
 	if !slices.ContainsFunc(failed, func(info host.SandboxInfo) bool { return info.ID == waiting.ID }) {
 		t.Errorf("the waiting sandbox outlived these: %+v", failed)
-	}
-	lived := slices.DeleteFunc(ids, func(id string) bool { return n.try("sbxpull", "exec", id, "--", "true").code != 0 })
-	if len(lived) == 0 || len(lived) == 4 {
-		t.Errorf("of four guests, %d lived", len(lived))
 	}
 	var err error
 	for range limit / (32 << 20) {

@@ -12,6 +12,8 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
+	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // poolVersion holds a template in the cache while sandboxes are made of it.
@@ -94,7 +96,11 @@ func (m *pooled) GaveWay() bool { return m.gaveWay.Load() }
 
 func (m *pooled) Ended() <-chan struct{} { return m.ended }
 
+// Discard keeps the record of one that died for lack of memory, which is news of the host.
 func (m *pooled) Discard() {
 	m.unwatch()
+	if r, err := state.Failure(m.host.dirs, m.ID()); err == nil && r.Cause == sandbox.CauseMemory {
+		return
+	}
 	_ = m.Stop(context.Background()) // what it could not remove, the next sweep does
 }
