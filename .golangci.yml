@@ -143,6 +143,10 @@ linters:
             - github.com/sbxkit/sbxkit/builder
             - github.com/sbxkit/sbxkit/host
             - github.com/sbxkit/sbxkit/internal/app
+        kubernetes:
+          files: ["$all", "!**/gate/kube/**"]
+          deny:
+            - {pkg: k8s.io/, desc: it is slow to compile and to start; use package cluster}
         rootfs:
           files: ["**/rootfs/**", "!$test"]
           deny:

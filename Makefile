@@ -1,7 +1,8 @@
 # Tools that scripts/install-tools fetched come first.
 export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
-UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$)
+# What imports Kubernetes is compiled once: not again with -race, nor for arm64.
+UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$ -e /kube$$ -e /sbxgate$$)
 
 .PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fuzz soak soak-host soak-race soak-lab bench bench-driver
 
@@ -39,11 +40,12 @@ lint: tools
 	scripts/check-sdk-tests
 	mypy --strict --cache-dir /dev/null templates/chromium/screenshot
 	mypy --strict --cache-dir /dev/null --no-site-packages --ignore-missing-imports --allow-subclassing-any templates/code-interpreter-v1/*.py
-	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/...
+	CGO_ENABLED=0 GOARCH=arm64 go build ./cmd/sbxagent ./cmd/sbxbuild ./cmd/sbxpull ./internal/app/gate
 
 unit: tools
 	GORACE=atexit_sleep_ms=0 go test -race -timeout 25m $(UNITS)
 	go test -run ExpansionHasALimit ./builder/internal/dockerfile
+	go test -count=1 -timeout 25m ./internal/app/gate/kube ./cmd/sbxgate
 
 e2e: images build
 	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 1h ./e2e

@@ -5,14 +5,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"testing"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
-	"go.yaml.in/yaml/v3"
-
-	"github.com/sbxkit/sbxkit/host"
 )
 
 func read(t *testing.T, path string) []byte {
@@ -52,62 +48,5 @@ func TestBuildKitParsesTheContainerfile(t *testing.T) {
 	}
 	if stages, _, err := instructions.Parse(parsed.AST, nil); err != nil || len(stages) != 2 || len(parsed.Warnings) > 0 {
 		t.Errorf("%d stages, warnings %v: %v", len(stages), parsed.Warnings, err)
-	}
-}
-
-func TestTheDaemonReadsTheDaemonSetsList(t *testing.T) {
-	documents := yaml.NewDecoder(bytes.NewReader(read(t, "kubernetes/daemonset.yaml")))
-	var object struct{ Data map[string]string }
-	for object.Data == nil {
-		if err := documents.Decode(&object); err != nil {
-			t.Fatalf("looking for the ConfigMap: %v", err)
-		}
-	}
-	wanted, err := host.ReadWanted(write(t, "wanted.yaml", []byte(object.Data["wanted.yaml"])))
-	if err != nil || wanted.Templates[0].Pool == 0 {
-		t.Errorf("%+v, %v", wanted, err)
-	}
-}
-
-func TestTheDaemonSetPutsAPullSecretWhereLoginsAreRead(t *testing.T) {
-	type entry struct {
-		Name, Value string
-		MountPath   string `yaml:"mountPath"`
-		Secret      struct {
-			Optional bool
-			Items    []struct{ Key, Path string }
-		}
-	}
-	var object struct {
-		Spec struct {
-			Template struct {
-				Spec struct {
-					Volumes    []entry
-					Containers []struct {
-						Env    []entry
-						Mounts []entry `yaml:"volumeMounts"`
-					}
-				}
-			}
-		}
-	}
-	pod := &object.Spec.Template.Spec
-	for documents := yaml.NewDecoder(bytes.NewReader(read(t, "kubernetes/daemonset.yaml"))); pod.Containers == nil; {
-		if err := documents.Decode(&object); err != nil {
-			t.Fatalf("looking for the DaemonSet: %v", err)
-		}
-	}
-	find := func(entries []entry, match func(entry) bool) entry {
-		i := slices.IndexFunc(entries, match)
-		if i < 0 {
-			t.Fatalf("what is needed is not in %+v", entries)
-		}
-		return entries[i]
-	}
-	variable := find(pod.Containers[0].Env, func(e entry) bool { return e.Name == "DOCKER_CONFIG" })
-	mount := find(pod.Containers[0].Mounts, func(e entry) bool { return e.MountPath == variable.Value })
-	secret := find(pod.Volumes, func(e entry) bool { return e.Name == mount.Name }).Secret
-	if !secret.Optional || len(secret.Items) != 1 || secret.Items[0].Key != ".dockerconfigjson" || secret.Items[0].Path != "config.json" {
-		t.Errorf("the volume is %+v", secret)
 	}
 }

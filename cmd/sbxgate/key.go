@@ -10,8 +10,10 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/app/gate"
+	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
@@ -22,18 +24,36 @@ func init() {
 	}
 	key.AddCommand(newAddCommand(), newSetCommand(), keyCommand("ls", "List the keys and their limits", 0, listKeys),
 		keyCommand("rm NAME", "Revoke a key, end its sandboxes and delete its templates", 1,
-			func(_ *cobra.Command, keys tenant.Keys, args []string) error { return keys.Remove(args[0]) }))
+			func(_ *cobra.Command, keys keyring, args []string) error { return keys.Remove(args[0]) }))
 	root.AddCommand(key)
 }
 
-func keyCommand(use, short string, args int, run func(*cobra.Command, tenant.Keys, []string) error) *cobra.Command {
-	return &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(args), RunE: func(cmd *cobra.Command, args []string) error {
+// keyring is one machine's keys, or a fleet's.
+type keyring interface {
+	Add(name string, limits tenant.Limits) (string, error)
+	Remove(name string) error
+	SetLimits(name string, edit func(*tenant.Limits)) error
+	List() ([]tenant.Tenant, error)
+}
+
+func keyCommand(use, short string, args int, run func(*cobra.Command, keyring, []string) error) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(args)}
+	fleet := addClusterFlags(cmd.Flags())
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if fleet.given() {
+			c, err := fleet.open(logging.New(cli.Logf(cmd)))
+			if err != nil {
+				return err
+			}
+			return run(cmd, cluster.Keyring{Context: cmd.Context(), Keys: c.Keys}, args)
+		}
 		dirs, err := home.Find("")
 		if err != nil {
 			return err
 		}
 		return run(cmd, gate.Keys(dirs), args)
-	}}
+	}
+	return cmd
 }
 
 func addLimitFlags(flags *pflag.FlagSet, l *tenant.Limits) {
@@ -46,7 +66,7 @@ func addLimitFlags(flags *pflag.FlagSet, l *tenant.Limits) {
 
 func newAddCommand() *cobra.Command {
 	limits := tenant.DefaultLimits
-	cmd := keyCommand("add NAME", "Print a new key, once", 1, func(cmd *cobra.Command, keys tenant.Keys, args []string) error {
+	cmd := keyCommand("add NAME", "Print a new key, once", 1, func(cmd *cobra.Command, keys keyring, args []string) error {
 		key, err := keys.Add(args[0], limits)
 		if err != nil {
 			return err
@@ -59,7 +79,7 @@ func newAddCommand() *cobra.Command {
 
 func newSetCommand() *cobra.Command {
 	var given tenant.Limits
-	cmd := keyCommand("set NAME", "Change the limits that the flags name", 1, func(cmd *cobra.Command, keys tenant.Keys, args []string) error {
+	cmd := keyCommand("set NAME", "Change the limits that the flags name", 1, func(cmd *cobra.Command, keys keyring, args []string) error {
 		return keys.SetLimits(args[0], func(l *tenant.Limits) {
 			for flag, take := range map[string]func(){
 				"max-sandboxes": func() { l.Sandboxes = given.Sandboxes },
@@ -78,7 +98,7 @@ func newSetCommand() *cobra.Command {
 	return cmd
 }
 
-func listKeys(cmd *cobra.Command, keys tenant.Keys, _ []string) error {
+func listKeys(cmd *cobra.Command, keys keyring, _ []string) error {
 	all, err := keys.List()
 	if err != nil {
 		return err

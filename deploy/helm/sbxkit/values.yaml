@@ -13,7 +13,7 @@ pullSecret: sbxkit-pull
 
 store:
   # Where drained sandboxes and tenants' templates go, such as s3://BUCKET/PREFIX.
-  # With none, each stays on the node that made it.
+  # With none, a drained sandbox waits on its node, and tenants cannot snapshot or build.
   ref: ""
   # A Secret of variables, such as AWS_ACCESS_KEY_ID and HTTPS_PROXY. It need not exist.
   credentialsSecret: sbxkit-store

@@ -58,6 +58,13 @@ func Start(t testing.TB, helmArgs ...string) *Server {
 	return nil
 }
 
+// In returns the same server for a subtest. What Restart starts there ends with the subtest.
+func (s *Server) In(t testing.TB) *Server {
+	sub := *s
+	sub.t = t
+	return &sub
+}
+
 func (s *Server) must(err error) {
 	s.t.Helper()
 	if err != nil {

@@ -57,12 +57,6 @@ livenessProbe:
 - --in-cluster
 - --secrets=/etc/sbxkit/secrets
 - --status-address=:9464
-{{- with .root.Values.domain }}
-- {{ printf "--domain=%s" . | quote }}
-{{- end }}
-{{- if .root.Values.privatePorts }}
-- --private-ports
-{{- end }}
 {{- range (get .root.Values .role).extraArgs }}
 - {{ quote . }}
 {{- end }}

@@ -32,6 +32,12 @@ spec:
             {{- range .Values.allow }}
             - {{ printf "--allow=%s" . | quote }}
             {{- end }}
+            {{- with .Values.domain }}
+            - {{ printf "--domain=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.privatePorts }}
+            - --private-ports
+            {{- end }}
             {{- if .Values.trustedKeys }}
             - --key=/etc/sbxkit/trusted.pub
             {{- end }}

@@ -39,6 +39,7 @@ func reasonFor(err error, otherwise string) string {
 		{errkind.ErrIncompatible, reasonDoesNotFit},
 		{errkind.ErrNotFound, reasonMissing},
 		{registry.ErrBadRef, reasonBadRef},
+		{errkind.ErrNoRoom, reasonNoRoom},
 		{syscall.ENOSPC, reasonNoRoom},
 		{errkind.ErrDenied, reasonDenied},
 		{errkind.ErrTemporary, reasonUnreachable},
