@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -57,6 +59,22 @@ func (g *gateway) create(key string) remoteSandbox {
 func (g *gateway) inside(s remoteSandbox, route, body string) string {
 	g.n.t.Helper()
 	return g.ask(route, body, "E2b-Sandbox-Id", s.SandboxID, "X-Access-Token", s.EnvdAccessToken)
+}
+
+// build makes the template "built", with a copy of its parent's note, and returns a request for a sandbox of it.
+func (g *gateway) build(parent string) string {
+	t := g.n.t
+	t.Helper()
+	var build struct{ BuildID string }
+	must(t, json.Unmarshal([]byte(g.as(g.key, "POST /v3/templates", `{"name": "built", "cpuCount": 1, "memoryMB": 192}`)[4:]), &build))
+	path, status := "/templates/built/builds/"+build.BuildID, ""
+	assertContains(t, g.as(g.key, "POST /v2"+path, `{"fromTemplate": "`+parent+`", "steps": [{"type": "RUN", "args": ["cat /home/*/note >/built", "root"]}]}`), "202 ")
+	eventually(t, "the build has ended", func() bool {
+		status = g.as(g.key, "GET "+path+"/status", "")
+		return !strings.Contains(status, `"status":"building"`)
+	})
+	assertContains(t, status, `"status":"ready"`)
+	return `{"templateID": "built"}`
 }
 
 func signedRead(path, token string) string {
@@ -163,7 +181,16 @@ func TestGatewayTenants(t *testing.T) {
 	assertContains(t, g.as(otherKey, "POST /sandboxes/"+others.SandboxID+"/connect", ""), "201 ", others.EnvdAccessToken)
 	eventually(t, "the resumed sandbox serves", func() bool { return port(others) == "200 served\n" })
 	assertEqual(t, "a snapshot after a restart", g.inside(g.made(g.key, "POST /sandboxes", `{"templateID": "saved"}`), "GET /files?path=note", ""), "200 private")
+	if !inLab {
+		assertEqual(t, "a build in the store", g.inside(g.made(g.key, "POST /sandboxes", g.build("saved")), "GET /files?path=/built", ""), "200 private")
+		assertContains(t, g.as(g.key, "DELETE /templates/built", ""), "204 ")
+	}
 	assertContains(t, g.as(g.key, "DELETE /templates/saved", ""), "204 ")
+	for _, info := range must1(cache.Open(n.dirs, config.Config{}).List())(t) {
+		if strings.HasPrefix(info.Name, "sbxgate") && (len(info.Refs) > 0 || !info.InUse) {
+			t.Errorf("the cache keeps a deleted template: %+v", info)
+		}
+	}
 	for _, info := range must1(n.host().Sandboxes())(t) {
 		assertEqual(t, "entries of an allowlist", len(info.Allow), 0)
 	}

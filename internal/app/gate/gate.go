@@ -123,7 +123,7 @@ func Run(ctx context.Context, config Config) error {
 	}
 	g.mountMCP()
 	building := builds.Open(ctx, builds.Config{
-		Service: g.service, Host: g.Host, Forget: node.RemoveTemplate, Keys: g.keys, Dirs: g.Dirs, VMM: g.VMM, Kernel: g.Kernel, Log: g.Log,
+		Service: g.service, Host: g.Host, Forget: node.Untag, Keys: g.keys, Dirs: g.Dirs, VMM: g.VMM, Kernel: g.Kernel, Log: g.Log,
 	})
 	building.Mount(g.router)
 	background.Go(building.Wait)

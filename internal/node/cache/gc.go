@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/registry"
 )
 
 // abandonedAfter is how long an unfinished pull is kept for a retry.
@@ -84,6 +85,23 @@ func (c *Cache) GC(opts GCOptions) (GCResult, error) {
 		return result, nil
 	}
 	return result, c.sweep(result.Removed)
+}
+
+// Drop forgets the templates that have this name, in any store, and returns them. It
+// then runs a GC, so one that is in use goes with a later Drop.
+func (c *Cache) Drop(name string) (dropped []digest.Digest, _ error) {
+	refs, err := c.refs()
+	for d, texts := range refs {
+		for _, text := range texts {
+			if ref, bad := registry.ParseRef(text); bad == nil && ref.Name() == name {
+				dropped, err = append(dropped, d), errors.Join(err, c.Forget(ref))
+			}
+		}
+	}
+	if err == nil {
+		_, err = c.GC(GCOptions{})
+	}
+	return dropped, err
 }
 
 // trim keeps the cache to its size, as far as it may.

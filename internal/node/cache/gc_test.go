@@ -95,3 +95,17 @@ func TestVerifyFindsSilentDamageOffline(t *testing.T) {
 	n.requireKept(templates, "0")
 	n.get(refs[1], cache.Options{}, templates[1])
 }
+
+func TestDropTakesOneNameAndWaitsForItsUsers(t *testing.T) {
+	refs, templates := unrelated(t, 3)
+	n := newNode(t)
+	running := n.lease(refs[0], cache.Options{})
+	n.get(refs[1], cache.Options{}, templates[1])
+	n.get(refs[2], cache.Options{}, templates[2])
+	n.get(refs[2].WithDigest(templates[2].Digest), cache.Options{}, templates[2])
+	must(n.Drop("t0"))
+	n.requireKept(templates, "012")
+	check(running.Close())
+	must(n.Drop("t2"))
+	n.requireKept(templates, "1")
+}

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -21,8 +22,25 @@ func (n *Node) PausedSize(_ context.Context, id string) (size int64) {
 	return size
 }
 
-// RemoveTemplate deletes a tag, and the build that it named.
+// RemoveTemplate deletes a template from its store, and from the cache, where no
+// tenant's limit would count it.
 func (n *Node) RemoveTemplate(ctx context.Context, text string) error {
+	if err := n.Untag(ctx, text); err != nil {
+		return err
+	}
+	ref, _ := registry.ParseRef(text) // it was removed
+	dropped, err := cache.Open(n.Dirs, config.Config{}).Drop(ref.Name())
+	for _, d := range dropped {
+		n.configs.Delete(d.String())
+	}
+	if err != nil {
+		n.Log.Warn(text+" is left in the cache", "error", err)
+	}
+	return nil
+}
+
+// Untag deletes a tag, and the build that it named.
+func (n *Node) Untag(ctx context.Context, text string) error {
 	ref, err := registry.ParseRef(text)
 	if err != nil {
 		return err
