@@ -75,6 +75,18 @@ func metadataOf(f sandbox.FileInfo) map[string]string {
 	return metadata
 }
 
+// maxGathered bounds what an upload or a poll holds of its guest's descriptions of files.
+const maxGathered = 16 << 20
+
+// weight is about the memory that a description takes.
+func weight(f sandbox.FileInfo) int {
+	size := len(f.Path) + len(f.Owner) + len(f.Group) + len(f.Link) + len(f.Target)
+	for name, value := range f.Xattrs {
+		size += len(name) + len(value) + 64
+	}
+	return size
+}
+
 type pathRequest struct {
 	Path  string `json:"path"`
 	Depth uint32 `json:"depth"`

@@ -100,10 +100,13 @@ func upload(w http.ResponseWriter, r *http.Request, v *visit, name string) error
 			opts.Xattrs[metadataPrefix+key] = values[0]
 		}
 	}
-	files := []written{}
+	files, held := []written{}, 0
 	err := eachFile(r.Header, api.Stream(w, r), name, func(name string, content io.Reader) error {
 		f, err := v.Guest.WriteFrom(r.Context(), fromHome(name), requestReader{content}, opts)
 		files = append(files, written{path.Base(f.Path), "file", f.Path, metadataOf(f)})
+		if held += weight(f); held > maxGathered {
+			return api.Errorf(http.StatusRequestEntityTooLarge, "the paths and metadata of an upload may have %d MiB: send fewer files at once", maxGathered>>20)
+		}
 		return err
 	})
 	if err != nil {

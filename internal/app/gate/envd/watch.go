@@ -143,12 +143,15 @@ func (ws *watchers) poll(ctx context.Context, v *visit, in *watcherID) (map[stri
 		w.syncing, _ = true, w.Sync() // Next says why a watch has ended
 	}
 	events := []*fileEvent{}
-	for w.syncing && w.ended == nil && len(events) < maxPolled {
+	for held := 0; w.syncing && w.ended == nil && len(events) < maxPolled && held < maxGathered; {
 		var e sandbox.FileEvent
 		if e, w.ended = w.Next(); e.Op == sandbox.OpSync {
 			w.syncing = false
 		} else if w.ended == nil {
 			events = append(events, eventOf(e))
+		}
+		if e.Info != nil {
+			held += weight(*e.Info)
 		}
 	}
 	if len(events) == 0 && w.ended != nil && (!errors.Is(w.ended, io.EOF) || gone(w.ended)) {

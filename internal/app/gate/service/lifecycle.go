@@ -60,7 +60,7 @@ func (s *Service) Connect(ctx context.Context, t *tenant.Tenant, id string, time
 	}
 	err := s.change(ctx, t, id, func(ctx context.Context, e *entry, box Sandbox) (err error) {
 		if !box.Paused && time.Until(box.Ends) < timeout {
-			err = box.Guest.Update(ctx, sandbox.Update{TTL: &timeout})
+			err = box.Guest.Update(ctx, sandbox.Update{TTL: new(ttl(timeout))})
 		}
 		if resumed = box.Paused || errors.Is(err, sandbox.ErrPaused); resumed {
 			box.Boot = box.Boot || boot
@@ -132,7 +132,7 @@ func (s *Service) adopt(ctx context.Context) error {
 			return err
 		}
 		if recorded[box.NodeID] = true; !box.Paused {
-			if err := s.regrant(ctx, box.Guest, box.Network); err != nil {
+			if err := s.restrict(ctx, box.Guest, box.Network); err != nil {
 				s.config.Log.Warn("applying --allow to "+box.NodeID, "error", err)
 			}
 		}

@@ -55,6 +55,7 @@ func (s *Service) CheckStored(t *tenant.Tenant, more int64) error {
 	for _, count := range s.counters {
 		use.Stored += count(t.ID)
 	}
+	use.Stored += s.deletedButHeld(t)
 	switch {
 	case max(more, 1) > t.Limits.Stored-use.Stored:
 		return tenant.OverLimit("this key stores %s, and its limit is %s: delete snapshots, templates or paused sandboxes",
@@ -63,6 +64,22 @@ func (s *Service) CheckStored(t *tenant.Tenant, more int64) error {
 		return tenant.OverLimit("a key may keep %d paused sandboxes, and as many templates: delete some", maxKept)
 	}
 	return nil
+}
+
+// deletedButHeld is the size of the templates whose files only paused sandboxes still have.
+func (s *Service) deletedButHeld(t *tenant.Tenant) (size int64) {
+	counted := map[string]bool{}
+	for _, template := range s.Templates(t) {
+		counted[template.ID] = true
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.sandboxes {
+		if e.tenant == t.ID && !e.running && !counted[e.record.TemplateID] {
+			counted[e.record.TemplateID], size = true, size+e.record.Inherited
+		}
+	}
+	return size
 }
 
 // reserve counts sandboxes, new or paused, as running, if the tenant has room for all of them.

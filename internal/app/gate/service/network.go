@@ -2,6 +2,7 @@ package service
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 
@@ -44,9 +45,25 @@ func (s *Service) regrant(ctx context.Context, guest Guest, n Network) error {
 	if err := s.grant(&opts, n); err != nil {
 		return err
 	}
-	had := slices.Clone(guest.Info().Allow)
-	slices.Sort(had)
-	return guest.Update(ctx, sandbox.Update{Revoke: slices.CompactFunc(had, strings.EqualFold), Allow: opts.Allow, Inject: opts.Inject})
+	return guest.Update(ctx, sandbox.Update{Revoke: granted(guest), Allow: opts.Allow, Inject: opts.Inject})
+}
+
+// restrict holds a running sandbox to the ceiling, or failing that closes its network.
+// It leaves the headers, since setting those waits for the guest, which could refuse.
+func (s *Service) restrict(ctx context.Context, guest Guest, n Network) error {
+	var opts sandbox.StartOptions
+	err := s.grant(&opts, n)
+	if err == nil {
+		err = guest.Update(ctx, sandbox.Update{Revoke: granted(guest), Allow: opts.Allow})
+	}
+	if err != nil {
+		return errors.Join(err, guest.Update(ctx, sandbox.Update{Revoke: granted(guest)}))
+	}
+	return nil
+}
+
+func granted(guest Guest) []string {
+	return slices.CompactFunc(slices.Sorted(slices.Values(guest.Info().Allow)), strings.EqualFold)
 }
 
 // SetNetwork replaces a running sandbox's rules.

@@ -196,8 +196,9 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 		if err != nil {
 			return err
 		}
-		// It keeps its template's pages, also after that one is deleted.
-		template.Size = box.Inherited + stored.Stored
+		// It keeps its template's pages, also after that one is deleted. Those of an
+		// operator's template are copied, if that is in another store.
+		template.Size = max(box.Inherited+stored.Stored, stored.Uploaded)
 		return s.AddTemplate(t, template)
 	})
 	return template, err
