@@ -1,7 +1,9 @@
 package gate
 
 import (
+	"bytes"
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
@@ -13,11 +15,13 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
 func must[T any](result T, err error) T {
@@ -49,17 +53,61 @@ func TestBadSettingsAreRefused(t *testing.T) {
 	}
 }
 
+func pemOf(pair tls.Certificate) (cert, key []byte) {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]}),
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))})
+}
+
+func TestARenewedCertificateIsServedOnceItIsWhole(t *testing.T) {
+	dir := t.TempDir()
+	files := &keyPair{cert: dir + "/cert", key: dir + "/key"}
+	var served []byte
+	for i, name := range []string{"old.test", "new.test"} {
+		config, _ := testserver.TLSFor(t, name)
+		cert, key := pemOf(config.Certificates[0])
+		must(0, errors.Join(os.WriteFile(files.cert, cert, 0o600), os.Chtimes(files.cert, time.Time{}, time.Unix(int64(i+1), 0))))
+		if got, _ := files.load(nil); served != nil && !bytes.Equal(got.Certificate[0], served) {
+			t.Error("a certificate is served before its key has come")
+		}
+		must(0, os.WriteFile(files.key, key, 0o600))
+		if served = must(files.load(nil)).Certificate[0]; !bytes.Equal(served, config.Certificates[0].Certificate[0]) {
+			t.Errorf("the certificate of %s is not served", name)
+		}
+	}
+}
+
+func TestRoutesOfBuildsAndMCPNeedAKey(t *testing.T) {
+	config := newConfig(t)
+	removed := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+	must(0, Keys(config.Dirs).Remove("a"))
+	ctx, stop := context.WithCancel(t.Context())
+	listening, ended := make(chan string, 1), make(chan error)
+	config.Listening = func(url string) { listening <- url }
+	go func() { ended <- Run(ctx, config) }()
+	defer func() { stop(); <-ended }()
+	url := <-listening
+	for _, route := range []string{
+		"POST /v3/templates", "GET /templates/a/files/" + strings.Repeat("0", 64), "POST /v2/templates/a/builds/b", "GET /templates/a/builds/b/status",
+		"POST /templates/tags", "DELETE /templates/tags", "GET /templates/a/tags", "GET /templates/aliases/a", "GET /mcp", "POST /mcp", "DELETE /mcp",
+	} {
+		for _, key := range []string{"", removed} {
+			if got := ask(url, route, "{}", "X-API-Key", key); !strings.HasPrefix(got, `401 {"code":401`) {
+				t.Errorf("%s: got %s", route, got)
+			}
+		}
+	}
+}
+
 func TestTLS(t *testing.T) {
 	lender := httptest.NewUnstartedServer(nil) // of a certificate, and a client that trusts it
 	lender.EnableHTTP2 = true
 	lender.StartTLS()
 	defer lender.Close()
-	config, pair := newConfig(t), lender.TLS.Certificates[0]
+	config := newConfig(t)
+	cert, private := pemOf(lender.TLS.Certificates[0])
 	config.TLSCert = filepath.Join(t.TempDir(), "both.pem")
 	config.TLSKey = config.TLSCert
-	must(0, os.WriteFile(config.TLSCert, append(
-		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]}),
-		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))})...), 0o600))
+	must(0, os.WriteFile(config.TLSCert, append(cert, private...), 0o600))
 	key := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
 
 	ctx, stop := context.WithCancel(t.Context())
