@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"errors"
 	"os"
 	"os/exec"
@@ -9,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -55,6 +57,9 @@ func TestAnOrdinaryUserConvertsAndStartsLazily(t *testing.T) {
 	}
 	id := strings.TrimSpace(asNobody("sbxpull", "start", ref).stdout)
 	asNobody("sbxpull", "exec", id, "--", "/bin/sh", "-c", "echo kept >/dev/shm/file")
+	var listed []host.SandboxInfo
+	must(t, json.Unmarshal([]byte(asNobody("sbxpull", "--json", "ps").stdout), &listed))
+	assertRanked(t, listed[0])
 	fork := strings.TrimSpace(asNobody("sbxpull", "fork", id).stdout)
 	asNobody("sbxpull", "pause", fork, "-t", "paused:1")
 	asNobody("sbxpull", "resume", fork)

@@ -19,6 +19,11 @@ func oomScore(t *testing.T, pid int) int {
 	return must1(strconv.Atoi(strings.TrimSpace(readFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", pid)))))(t)
 }
 
+func assertRanked(t *testing.T, running host.SandboxInfo) {
+	t.Helper()
+	assertEqual(t, "a guest's score", oomScore(t, running.VMMPID), (max(0, oomScore(t, running.PID))+1000)/2)
+}
+
 func TestANodeKnowsItsRoom(t *testing.T) {
 	t.Parallel()
 	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
@@ -48,8 +53,8 @@ func TestANodeKnowsItsRoom(t *testing.T) {
 		t.Fatalf("of 30 starts, these got in: %q", ids)
 	}
 	assertEqual(t, "sandboxes, with failed ones", len(must1(d.Sandboxes(ctx))(t)), 2)
-	first := must1(n.host().Sandbox(ids[0]))(t).Info()
-	assertEqual(t, "a guest's score", oomScore(t, first.VMMPID), (max(0, oomScore(t, first.PID))+1000)/2)
+	running := must1(n.host().Sandbox(ids[1]))(t).Info()
+	assertRanked(t, running)
 
 	refused := func(args ...string) {
 		t.Helper()
@@ -77,6 +82,9 @@ func TestANodeKnowsItsRoom(t *testing.T) {
 	eventually(t, "the pool has taken the vacant room", func() bool { return d.pool().Idle == 1 })
 	claimed := d.claim(ref, host.StartOptions{}).Info()
 	refused("resume", ids[0])
+	eventually(t, "a claimed guest ranks and counts as one in use", func() bool {
+		return oomScore(t, claimed.VMMPID) == oomScore(t, running.VMMPID) && must1(d.Room(ctx))(t).Sandboxes.Used == 2
+	})
 	must(t, syscall.Kill(claimed.PID, syscall.SIGKILL))
 	eventually(t, "a killed supervisor's room is free", func() bool { return must1(strict.Room())(t).Sandboxes.Free == 1 })
 	n.ok("sbxpull", "resume", ids[0])

@@ -129,12 +129,14 @@ func (p *Pool[M]) admit(member M, version string) {
 
 func (p *Pool[M]) bury(w *waiting[M]) {
 	if i := slices.Index(p.idle, w); i >= 0 {
+		p.running.Go(p.remove(i).Discard)
 		if !w.member.GaveWay() {
 			p.log.Info("a warm sandbox ended while it waited, and will be replaced")
 			p.stats.Failures++
+			p.postpone()
+		} else if time.Now().After(p.retryAt) {
+			p.postpone() // so that short starts do not each cost a member; a burst counts once
 		}
-		p.running.Go(p.remove(i).Discard)
-		p.postpone() // also so that short-lived starts do not each cost a warm sandbox
 	}
 }
 

@@ -73,3 +73,18 @@ func TestRollsOnAFullHost(t *testing.T) {
 		}
 	})
 }
+
+func TestFillsSoonAfterABurstTookItsRoom(t *testing.T) {
+	withPool(t, 10, func(t *testing.T, p *Pool[*member], _ *version) {
+		p.mu.Lock()
+		for _, w := range p.idle {
+			w.member.gaveWay.Store(true)
+			w.member.end()
+		}
+		p.mu.Unlock()
+		time.Sleep(3 * time.Second)
+		if s := p.Stats(); s.Idle != 10 {
+			t.Errorf("%+v", s)
+		}
+	})
+}

@@ -89,11 +89,13 @@ type ledger struct {
 	entries []Entry
 }
 
-// withLedger calls use while no other process or goroutine can.
-func withLedger(ctx context.Context, dirs home.Dirs, use func(*ledger) error) error {
+// withLedger calls use while no other process or goroutine can. With os.O_CREATE
+// as flag it makes a missing ledger, which a supervisor must not: its home may be
+// being deleted.
+func withLedger(ctx context.Context, dirs home.Dirs, flag int, use func(*ledger) error) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, lockPatience, errkind.Mark(errors.New("a suspended process may hold it"), errkind.ErrTemporary))
 	defer cancel()
-	file, err := flock.Wait(ctx, filepath.Join(dirs.Data, ledgerFile), os.O_CREATE, nil)
+	file, err := flock.Wait(ctx, filepath.Join(dirs.Data, ledgerFile), flag, nil)
 	if err != nil {
 		return fmt.Errorf("counting this host's sandboxes: %w", err)
 	}
@@ -103,6 +105,9 @@ func withLedger(ctx context.Context, dirs home.Dirs, use func(*ledger) error) er
 	info, err := file.Stat()
 	if err != nil {
 		return err
+	}
+	if info.Mode().Perm() != 0o600 { // whoever can read it can hold its lock
+		_ = file.Chmod(0o600)
 	}
 	l := &ledger{file, make([]Entry, info.Size()/entrySize)}
 	data := make([]byte, len(l.entries)*entrySize)
@@ -139,7 +144,7 @@ func (l *ledger) put(e Entry) error {
 // Report is how a supervisor keeps its entry true. Once ctx has ended it writes
 // nothing, so that it cannot undo a Leave.
 func Report(ctx context.Context, dirs home.Dirs, e Entry) error {
-	return withLedger(ctx, dirs, func(l *ledger) error {
+	return withLedger(ctx, dirs, os.O_RDWR, func(l *ledger) error {
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
@@ -150,7 +155,7 @@ func Report(ctx context.Context, dirs home.Dirs, e Entry) error {
 // Leave gives back a sandbox's room. Its directory must still be locked. If it
 // fails, the entry goes when the room is next needed.
 func Leave(dirs home.Dirs, id string) {
-	_ = withLedger(context.Background(), dirs, func(l *ledger) error {
+	_ = withLedger(context.Background(), dirs, os.O_RDWR, func(l *ledger) error {
 		if i := l.index(id); i >= 0 {
 			return l.write(i, Entry{})
 		}
@@ -163,14 +168,14 @@ func Leave(dirs home.Dirs, id string) {
 // would otherwise be refused pays for it.
 func dropDead(ctx context.Context, dirs home.Dirs) error {
 	var dead []Entry
-	if err := withLedger(ctx, dirs, func(l *ledger) error { dead = l.entries; return nil }); err != nil {
+	if err := withLedger(ctx, dirs, os.O_CREATE, func(l *ledger) error { dead = l.entries; return nil }); err != nil {
 		return err
 	}
 	dead = slices.DeleteFunc(dead, func(e Entry) bool { return e.ID == "" || !state.Gone(dirs, filepath.Join(dirs.Sandboxes(), e.ID)) })
 	if len(dead) == 0 {
 		return nil
 	}
-	return withLedger(ctx, dirs, func(l *ledger) (err error) {
+	return withLedger(ctx, dirs, os.O_CREATE, func(l *ledger) (err error) {
 		for i, e := range l.entries {
 			if slices.Contains(dead, e) {
 				err = errors.Join(err, l.write(i, Entry{}))

@@ -2,10 +2,11 @@ package room
 
 import (
 	"math"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/units"
@@ -72,9 +73,17 @@ func (n Node) cgroup() (memoryFiles, string) {
 	return memoryFiles{"/sys/fs/cgroup", "memory.max", "memory.current", ""}, filepath.Join("/", group)
 }
 
+// read returns one of the kernel's small files, or nothing. It makes three system
+// calls where os.ReadFile makes nine, and those are most of an admission's time.
 func (n Node) read(path string) string {
-	text, _ := os.ReadFile(n.root + path) // most cgroups have no limit
-	return string(text)
+	fd, err := unix.Open(n.root+path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	var text [4096]byte
+	size, _ := unix.Read(fd, text[:])
+	return string(text[:max(0, size)])
 }
 
 // field returns the number on the line that begins with key, or 0.

@@ -97,7 +97,7 @@ func (n Node) Measure(ctx context.Context) (r sandbox.Room, err error) {
 	}
 	spare := n.spare()
 	r.Overcommit = cmp.Or(n.Limits.Overcommit, sandbox.DefaultOvercommit)
-	err = withLedger(ctx, n.Dirs, func(l *ledger) error {
+	err = withLedger(ctx, n.Dirs, os.O_CREATE, func(l *ledger) error {
 		limits, used, all := n.limits(l.entries, spare), n.sum(l.entries, inUse), n.sum(l.entries, anyone)
 		for i, resource := range []*sandbox.Resource{&r.Sandboxes, &r.CPUs, &r.Memory, &r.Disk} {
 			*resource = sandbox.Resource{Limit: limits[i], Used: used[i], Waiting: all[i] - used[i], Free: max(0, limits[i]-used[i])}
@@ -125,7 +125,7 @@ func (n Node) Check(ctx context.Context, e Entry, count int) error {
 func (n Node) decide(ctx context.Context, ask func(*ledger, spare) error) error {
 	once := func() error {
 		spare := n.spare()
-		return withLedger(ctx, n.Dirs, func(l *ledger) error { return ask(l, spare) })
+		return withLedger(ctx, n.Dirs, os.O_CREATE, func(l *ledger) error { return ask(l, spare) })
 	}
 	if err := once(); !errors.Is(err, errkind.ErrNoRoom) {
 		return err

@@ -17,8 +17,12 @@ import (
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-// settleTime keeps the bookkeeping of a claim away from the claim itself.
-const settleTime = 20 * time.Millisecond
+const (
+	// settleTime keeps the bookkeeping of a claim away from the claim itself.
+	settleTime = 20 * time.Millisecond
+	// An entry that has not changed is written again after mendTime, in case the ledger was deleted.
+	mendTime = time.Minute
+)
 
 var errFilling = errors.New("it was filling the disk")
 
@@ -43,6 +47,7 @@ func (s *supervisor) followUse(vm realMachine) {
 		vm.Expend(true)
 	}
 	var reported room.Entry
+	var reportedAt time.Time
 	var guards []*diskGuard
 	for {
 		select {
@@ -71,8 +76,8 @@ func (s *supervisor) followUse(vm realMachine) {
 		// Rounded up, so that a sandbox at rest writes nothing.
 		round := func(n int64) int64 { return (n + units.MiB - 1) &^ (units.MiB - 1) }
 		entry.Private, entry.Shared, entry.Disk, entry.Measured = round(own+private), round(shared), round(allocated(s.disk)), true
-		if entry != reported && room.Report(s.ctx, s.spec.Dirs, entry) == nil {
-			reported = entry
+		if (entry != reported || time.Since(reportedAt) > mendTime) && room.Report(s.ctx, s.spec.Dirs, entry) == nil {
+			reported, reportedAt = entry, time.Now()
 		}
 	}
 }
