@@ -135,6 +135,7 @@ func (b *build) configOnParent() *snapshotfmt.Config {
 	config, from := b.config(), b.parent.Bundle.Config
 	config.Machine, config.Agent, config.Platform, config.Provenance.Base = from.Machine, from.Agent, b.platform, b.parent.Digest
 	config.Start, config.OnRestore, config.Check = cmp.Or(config.Start, from.Start), cmp.Or(config.OnRestore, from.OnRestore), cmp.Or(config.Check, from.Check)
+	config.ReadyURL = cmp.Or(config.ReadyURL, from.ReadyURL)
 	config.SuggestedAllow = slices.Compact(slices.Sorted(slices.Values(slices.Concat(from.SuggestedAllow, config.SuggestedAllow))))
 	return config
 }

@@ -11,10 +11,12 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/vm/probe"
 )
 
 // guestWith is a guest whose port 8080 is server.
-func guestWith(server *httptest.Server) dialer {
+func guestWith(server *httptest.Server) probe.Dialer {
 	return func(_ context.Context, port int) (net.Conn, error) {
 		if port != 8080 {
 			return nil, errors.New("connection refused")
@@ -35,7 +37,7 @@ func TestHTTPProbeWaitsForAGoodStatus(t *testing.T) {
 	defer server.Close()
 	ctx, cancel := withDeadline(t.Context(), time.Minute)
 	defer cancel()
-	if err := await(ctx, httpProbe(guestWith(server), "https://localhost:8080/")); err != nil || requests.Load() != 3 {
+	if err := await(ctx, probe.HTTP(guestWith(server), "https://localhost:8080/")); err != nil || requests.Load() != 3 {
 		t.Errorf("got %v after %d requests, want success after 3", err, requests.Load())
 	}
 }
@@ -43,9 +45,9 @@ func TestHTTPProbeWaitsForAGoodStatus(t *testing.T) {
 func TestAwaitReportsTheLastTry(t *testing.T) {
 	server := httptest.NewServer(http.NotFoundHandler())
 	defer server.Close()
-	for want, p := range map[string]probe{
-		"port 80: connection refused":                     tcpProbe(guestWith(server), 80),
-		"http://127.0.0.1:8080/ answered with status 404": httpProbe(guestWith(server), "http://127.0.0.1:8080/"),
+	for want, p := range map[string]probe.Func{
+		"port 80: connection refused":                     probe.TCP(guestWith(server), 80),
+		"http://127.0.0.1:8080/ answered with status 404": probe.HTTP(guestWith(server), "http://127.0.0.1:8080/"),
 	} {
 		ctx, cancel := context.WithCancelCause(t.Context())
 		tries := 0

@@ -11,6 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/base/version"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
+	"github.com/sbxkit/sbxkit/internal/vm/probe"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -72,7 +73,7 @@ func (b *build) boot(ctx context.Context) (_ *boot.VM, err error) {
 func (b *build) config() *snapshotfmt.Config {
 	r := b.recipe
 	process := processOf(b.source.settings, r)
-	return &snapshotfmt.Config{
+	config := &snapshotfmt.Config{
 		FormatVersion: snapshotfmt.Version, Name: b.opts.Tag.Name(), Process: process,
 		Machine: snapshotfmt.Machine{CPUs: r.CPUs, Memory: r.Memory, Disk: r.Disk, Shm: r.Shm},
 		Start:   resolve(r.Start, process), OnRestore: resolve(r.OnRestore, process), Check: resolve(r.Check, process), SuggestedAllow: r.Allow,
@@ -81,6 +82,10 @@ func (b *build) config() *snapshotfmt.Config {
 			Kernel: b.kernel.Release, KernelDigest: b.kernel.Digest, Tool: version.String(), Inputs: b.inputs.String(),
 		},
 	}
+	if r.Ready != nil {
+		config.ReadyURL = r.Ready.HTTP
+	}
+	return config
 }
 
 // prepare finds what would fail later on, before the slow stages and not after them.
@@ -160,12 +165,12 @@ func (b *build) runRecipe(parent context.Context, v vm) error {
 
 func (b *build) awaitReady(ctx context.Context, v vm) error {
 	ready := b.recipe.Ready
-	var probes []probe
+	var probes []probe.Func
 	if ready.TCP != 0 {
-		probes = append(probes, tcpProbe(v.Dial, ready.TCP))
+		probes = append(probes, probe.TCP(v.Dial, ready.TCP))
 	}
 	if ready.HTTP != "" {
-		probes = append(probes, httpProbe(v.Dial, ready.HTTP))
+		probes = append(probes, probe.HTTP(v.Dial, ready.HTTP))
 	}
 	if c := ready.Command; c != nil {
 		probes = append(probes, func(ctx context.Context) error {

@@ -106,3 +106,23 @@ func TestAGuestTouchesThePagesThatItIsAskedTo(t *testing.T) {
 		t.Errorf("its VMM maps %d KiB more, after a touch of 24 MiB", grown)
 	}
 }
+
+func TestAWaitingSandboxHasAnsweredItsReadyURL(t *testing.T) {
+	t.Parallel()
+	skipInLab(t, "it costs a boot, and does not depend on the VMM")
+	n, ctx := newNode(t), t.Context()
+	n.build(writeTree(t, map[string]string{"template.yaml": "from: " + busyboxImage(t) + `
+name: logged
+memory: 192MiB
+disk: 32MiB
+start: httpd -fvv -p 8080 -h /srv 2>>/tmp/requests
+ready: http://localhost:8080/
+warmup: ": >/tmp/requests"
+`}))
+	pool := must1(n.host().NewPool("logged", host.PoolOptions{Size: 1}))(t)
+	defer pool.Close()
+	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	const count = "grep -c url: /tmp/requests || true"
+	assertEqual(t, "requests before a claim", n.sh(must1(pool.Claim(ctx, host.StartOptions{}))(t).ID(), count), "3")
+	assertEqual(t, "before a direct start", n.sh(n.start("logged").ID, count), "0")
+}

@@ -28,6 +28,9 @@ type Config struct {
 	Process       Process   `json:"process"`
 	// Start was left running in the snapshot.
 	Start *Command `json:"start,omitempty"`
+	// ReadyURL answered a GET when the guest was ready. A clone that waits in a pool
+	// gets it again, so that a user's first request is not the server's first.
+	ReadyURL string `json:"readyURL,omitempty"`
 	// OnRestore runs in each clone before it is called ready.
 	OnRestore *Command `json:"onRestore,omitempty"`
 	// Check proves that a restored clone works.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/prefetch"
+	"github.com/sbxkit/sbxkit/internal/vm/probe"
 
 	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
@@ -24,7 +25,12 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-const defaultHookTimeout = time.Minute
+const (
+	defaultHookTimeout = time.Minute
+	// A server may take other paths for its first requests than for later ones.
+	exerciseRequests = 3
+	exerciseTimeout  = 10 * time.Second
+)
 
 // start brings the launched VM to warm or to running, and then answers. If it
 // cannot, it answers when nothing is left of the sandbox.
@@ -99,16 +105,29 @@ func (s *supervisor) load(watch *control.Stopwatch) error {
 	if err := s.guest.renew(s.ctx); err != nil || !s.spec.Warm {
 		return err
 	}
-	// Run once what a claim and its first command will, so that those pages are mapped by then.
-	_ = s.guest.step(s.ctx, "", func(ctx context.Context) error { // the image need not have the program
-		if len(hot) > 0 {
-			_ = s.guest.Touch(ctx, hot) // nor need its agent or its kernel be able to
-		}
-		_, err := s.guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}})
-		return err
-	})
+	_ = s.guest.step(s.ctx, "", func(ctx context.Context) error { return s.exercise(ctx, hot) }) // it only saves time
 	defer watch.Lap("warm")
 	return s.guest.renew(s.ctx)
+}
+
+// exercise runs what a claim and its first command or request will, so that those
+// pages are mapped by then.
+func (s *supervisor) exercise(ctx context.Context, hot []sparse.Range) error {
+	if len(hot) > 0 {
+		_ = s.guest.Touch(ctx, hot) // an older agent or kernel cannot
+	}
+	_, _ = s.guest.Exec(ctx, guest.Command{Argv: []string{"/bin/true"}}) // the image need not have it
+	if url := s.spec.Bundle.Config.ReadyURL; url != "" {
+		ctx, cancel := context.WithTimeout(ctx, exerciseTimeout)
+		defer cancel()
+		get := probe.HTTP(s.guest.Client.Dial, url)
+		for range exerciseRequests {
+			if err := get(ctx); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // claimWarm asks the agent first: a guest that died in the pool is no fault of
