@@ -89,8 +89,9 @@ soak-lab: images build
 # Static, as releases are built.
 BENCH = .
 bench:
-	scripts/install-tools bench
-	CGO_ENABLED=0 go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 3h ./bench
+	@scripts/install-tools bench >&2
+	@CGO_ENABLED=0 go test -c -o bin/bench.test ./bench
+	@cd bench && ../bin/bench.test -test.run '^$$' -test.bench '$(BENCH)' -test.benchtime 1x -test.timeout 3h $(if $(JSON),-json)
 
 # The driver's own time beside a fake VMM, and the jailer's share in the lab.
 bench-driver:

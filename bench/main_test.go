@@ -3,14 +3,18 @@ package bench
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/test/testbin"
 )
 
@@ -22,18 +26,56 @@ var (
 	benchHome string
 )
 
+var asJSON = flag.Bool("json", false, "print the table as JSON, and all else on standard error")
+
 func TestMain(m *testing.M) {
 	if flag.Parse(); flag.Lookup("test.bench").Value.String() == "" {
 		os.Exit(m.Run())
 	}
-	if err := setUp(); err != nil {
+	if err := runBenchmarks(m); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
-	code := m.Run()
-	printTable(os.Stdout)
-	_ = os.RemoveAll(workDir)
-	os.Exit(code)
+}
+
+func runBenchmarks(m *testing.M) (err error) {
+	defer func() { _ = os.RemoveAll(workDir) }()
+	if err := setUp(); err != nil {
+		return err
+	}
+	out := os.Stdout
+	if *asJSON {
+		os.Stdout = os.Stderr
+	}
+	if m.Run() != 0 {
+		err = errors.New("a benchmark failed")
+	}
+	if *asJSON {
+		err = errors.Join(err, printJSON(out))
+	} else {
+		printTable(out)
+	}
+	for _, what := range missed() {
+		err = errors.Join(err, fmt.Errorf("missed its target: %s", what))
+	}
+	return err
+}
+
+// checkDisk refuses now what would otherwise fail half an hour in.
+func checkDisk(dirs ...string) error {
+	need := int64(20 * units.GiB)
+	for _, large := range []string{"BenchmarkImageToExt4TenTimes", "BenchmarkPackTenTimesTheSize"} {
+		if chosen, _ := regexp.MatchString(flag.Lookup("test.bench").Value.String(), large); chosen {
+			need = 65 * units.GiB
+		}
+	}
+	for _, dir := range dirs {
+		if _, free, ok := diskspace.Measure(dir); ok && free < need {
+			return fmt.Errorf("%s has %s free, and these benchmarks need %s: make room, set TMPDIR and SBX_BENCH_HOME, or choose fewer with BENCH=REGEXP",
+				dir, units.FormatSize(free), units.FormatSize(need))
+		}
+	}
+	return nil
 }
 
 func setUp() error {
@@ -42,6 +84,9 @@ func setUp() error {
 		return err
 	}
 	benchHome = cmp.Or(os.Getenv("SBX_BENCH_HOME"), filepath.Join(cache, "sbxkit-dev", "bench"))
+	if err := cmp.Or(os.MkdirAll(benchHome, 0o700), checkDisk(benchHome, os.TempDir())); err != nil {
+		return err
+	}
 	if workDir, err = os.MkdirTemp("", "sbx-bench-"); err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 // BenchmarkPoolClaim times a claim beside a direct restore, through the Go APIs
@@ -105,6 +106,9 @@ func BenchmarkIdleClones(b *testing.B) {
 				total += pss(b, pid)
 			}
 			compareSizes(b, fmt.Sprintf("Memory (PSS) of %d idle %s clones", clones, name), total, "private copies of non-zero pages", private, 1.0/3)
+			if name == "terminal" {
+				bound(b, "That of each, with its VMM and supervisor", units.FormatSize(total/clones), "20 MiB", total/clones <= 20*units.MiB)
+			}
 		})
 	}
 }

@@ -48,7 +48,7 @@ func awaitSupervisor(b *testing.B, id string) {
 func BenchmarkRestore(b *testing.B) {
 	terminal := shipped(b, "terminal")
 	times := medians(restoreRounds, starting(b, []string{terminal}), floor(b))
-	compareTimes(b, "Restore, terminal template", times[0], "the smallest guest", times[1], 2.2)
+	compareTimes(b, "Restore, terminal template", times[0], "the smallest guest", times[1], 1.3)
 	bound(b, "Restore, terminal template, against the goal", formatTime(times[0]), "150 ms", times[0] <= 150*time.Millisecond)
 }
 
@@ -123,7 +123,7 @@ func BenchmarkRestoreChromium(b *testing.B) {
 	compareTimes(b, "Restore, Chromium", times[0], "the VMM and agent alone", times[2], noTarget)
 	for i, how := range []string{"as `sbxpull start`", "through the Go API"} {
 		own := times[i] - times[2]
-		bound(b, "Our own share, "+how, formatTime(own), "10 ms", own <= 10*time.Millisecond)
+		bound(b, "Our own share, "+how, formatTime(own), "8 ms", own <= 8*time.Millisecond)
 	}
 }
 

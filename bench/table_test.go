@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -12,7 +13,16 @@ import (
 )
 
 // row is one line of the final table.
-type row struct{ what, ours, peer, ratio, target string }
+type row struct {
+	what, ours, peer, ratio string
+	target                  *goal // or nil
+}
+
+// goal is the most that a row may come to.
+type goal struct {
+	Limit string `json:"limit"`
+	Met   bool   `json:"met"`
+}
 
 var table []row
 
@@ -45,11 +55,16 @@ func bound(b *testing.B, what, ours, limit string, met bool) {
 // figure adds one that has neither.
 func figure(b *testing.B, what, ours string) { add(b, row{what: what, ours: ours}) }
 
-func verdict(limit string, met bool) string {
-	if met {
-		return "≤ " + limit + ": met"
+func verdict(limit string, met bool) *goal { return &goal{limit, met} }
+
+func (g *goal) String() string {
+	switch {
+	case g == nil:
+		return ""
+	case g.Met:
+		return "≤ " + g.Limit + ": met"
 	}
-	return "≤ " + limit + ": **missed**"
+	return "≤ " + g.Limit + ": **missed**"
 }
 
 func add(b *testing.B, r row) {
@@ -59,14 +74,31 @@ func add(b *testing.B, r row) {
 }
 
 func (r row) String() string {
-	return "| " + strings.Join([]string{r.what, r.ours, r.peer, r.ratio, r.target}, " | ") + " |"
+	return "| " + strings.Join([]string{r.what, r.ours, r.peer, r.ratio, r.target.String()}, " | ") + " |"
 }
 
 func printTable(w io.Writer) {
-	fmt.Fprintf(w, "\n%s\n%s\n", row{"What", "sbxkit", "Beside", "Ratio", "Target"}, row{"---", "---", "---", "---", "---"})
+	fmt.Fprint(w, "\n| What | sbxkit | Beside | Ratio | Target |\n|---|---|---|---|---|\n")
 	for _, r := range table {
 		fmt.Fprintln(w, r)
 	}
+}
+
+func printJSON(w io.Writer) error {
+	rows := []map[string]any{}
+	for _, r := range table {
+		rows = append(rows, map[string]any{"what": r.what, "sbxkit": r.ours, "beside": r.peer, "ratio": r.ratio, "target": r.target})
+	}
+	return json.NewEncoder(w).Encode(rows)
+}
+
+func missed() (rows []string) {
+	for _, r := range table {
+		if r.target != nil && !r.target.Met {
+			rows = append(rows, r.what)
+		}
+	}
+	return rows
 }
 
 func formatTime(d time.Duration) string {
