@@ -18,8 +18,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
-func init() { root.AddCommand(newBuildCommand()) }
-
 // buildFlags holds the flags that are not yet options as they stand.
 type buildFlags struct {
 	base string

@@ -13,8 +13,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
-func init() { root.AddCommand(newDiffCommand()) }
-
 func newDiffCommand() *cobra.Command {
 	var summary bool
 	cmd := &cobra.Command{

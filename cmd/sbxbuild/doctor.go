@@ -10,8 +10,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 )
 
-func init() { root.AddCommand(withSelfTest(newDoctorCommand())) }
-
 func newDoctorCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "doctor [REF]",
@@ -23,7 +21,12 @@ each missing right or feature. That writes a few small objects, and deletes them
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				return examineStore(cmd, args[0])
+				store, err := openStore(cmd, args[0])
+				if err != nil {
+					return err
+				}
+				report := doctor.Store(cmd.Context(), store)
+				return cmp.Or(cmd.Context().Err(), cli.Print(cmd, report, report.WriteText), report.Err())
 			}
 			dirs, err := home.Find("")
 			if err != nil {

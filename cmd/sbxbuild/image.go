@@ -12,8 +12,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newImageCommand()) }
-
 func newImageCommand() *cobra.Command {
 	var opts builder.ImageOptions
 	cmd := &cobra.Command{

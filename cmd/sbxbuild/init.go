@@ -13,8 +13,6 @@ import (
 	"github.com/sbxkit/sbxkit/templates"
 )
 
-func init() { root.AddCommand(newInitCommand()) }
-
 func newInitCommand() *cobra.Command {
 	var example string
 	cmd := &cobra.Command{

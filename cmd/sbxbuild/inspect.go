@@ -17,8 +17,6 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-func init() { root.AddCommand(newInspectCommand()) }
-
 // inspected is one variant.
 type inspected struct {
 	Digest digest.Digest       `json:"digest"`

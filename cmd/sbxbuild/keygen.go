@@ -17,8 +17,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
-func init() { root.AddCommand(newKeygenCommand()) }
-
 func newKeygenCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "keygen PREFIX",

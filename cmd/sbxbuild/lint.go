@@ -11,8 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newLintCommand()) }
-
 func newLintCommand() *cobra.Command {
 	var flags recipeFlags
 	var schema bool

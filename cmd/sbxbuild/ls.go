@@ -14,8 +14,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newLsCommand()) }
-
 func newLsCommand() *cobra.Command {
 	var digests bool
 	cmd := &cobra.Command{

@@ -12,8 +12,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newPruneCommand()) }
-
 func newPruneCommand() *cobra.Command {
 	opts := registry.PruneOptions{Grace: registry.DefaultGrace}
 	var all bool

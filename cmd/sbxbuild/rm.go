@@ -12,8 +12,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newRmCommand()) }
-
 // deletion is what rm or prune did in one repository.
 type deletion struct {
 	Ref string `json:"ref"`

@@ -15,8 +15,6 @@ import (
 	"github.com/sbxkit/sbxkit/rootfs"
 )
 
-func init() { root.AddCommand(newRootfsCommand()) }
-
 func newRootfsCommand() *cobra.Command {
 	var output, arch string
 	free := units.GiB

@@ -10,8 +10,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newSignCommand()) }
-
 func newSignCommand() *cobra.Command {
 	var keyPath string
 	cmd := &cobra.Command{

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spf13/cobra"
-
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -25,10 +23,9 @@ import (
 
 // storeCommand runs one of the commands that work on stores, with fresh flags.
 func storeCommand(t *testing.T, args ...string) (string, error) {
-	cmd := &cobra.Command{SilenceUsage: true, SilenceErrors: true}
+	cmd := newRoot()
+	cmd.SilenceUsage, cmd.SilenceErrors = true, true
 	cmd.PersistentFlags().Bool("json", false, "")
-	cmd.AddCommand(newPushCommand(), newCopyCommand(), newTagCommand(), newLsCommand(),
-		newRmCommand(), newPruneCommand(), newKeygenCommand(), newSignCommand(), newDoctorCommand(), newRootfsCommand())
 	var stdout bytes.Buffer
 	cmd.SetOut(&stdout)
 	cmd.SetErr(t.Output())

@@ -11,8 +11,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry"
 )
 
-func init() { root.AddCommand(newTagCommand()) }
-
 func newTagCommand() *cobra.Command {
 	var ifCurrent string
 	cmd := &cobra.Command{

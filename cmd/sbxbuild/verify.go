@@ -13,8 +13,6 @@ import (
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
-func init() { root.AddCommand(newVerifyCommand()) }
-
 func newVerifyCommand() *cobra.Command {
 	var opts builder.VerifyOptions
 	var flags runFlags

@@ -15,9 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-func init() { root.AddCommand(newAttachCommand()) }
-
-func newAttachCommand() *cobra.Command {
+func init() {
 	var streams streamFlags
 	var noReplay, noFollow bool
 	cmd := &cobra.Command{
@@ -52,7 +50,7 @@ func newAttachCommand() *cobra.Command {
 	f.BoolVar(&noFollow, "no-follow", false, "print only the kept output, and exit with 0")
 	cmd.MarkFlagsMutuallyExclusive("no-follow", "no-replay")
 	cmd.MarkFlagsMutuallyExclusive("no-follow", "interactive")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 // attachWithInput lends this terminal to a process that has one.

@@ -12,9 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/restorebench"
 )
 
-func init() { root.AddCommand(newBenchCommand()) }
-
-func newBenchCommand() *cobra.Command {
+func init() {
 	var opts restorebench.Options
 	cmd := &cobra.Command{
 		Use:   "bench REF",
@@ -42,7 +40,7 @@ func newBenchCommand() *cobra.Command {
 	f.IntVar(&opts.Parallel, "parallel", 1, "how many sandboxes to start together in each round")
 	f.BoolVar(&opts.Check, "check", false, "also time the template's check, straight after ready")
 	f.BoolVar(&opts.Evict, "evict", false, "drop the template from the page cache before each round")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func printBench(w io.Writer, r *restorebench.Result) {

@@ -18,9 +18,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/config"
 )
 
-func init() { root.AddCommand(newCacheCommand()) }
-
-func newCacheCommand() *cobra.Command {
+func init() {
 	cmd := &cobra.Command{Use: "cache", Short: "List or verify the cached templates", Args: cobra.NoArgs, RunE: listCache}
 	cmd.AddCommand(&cobra.Command{
 		Use:     "ls",
@@ -34,7 +32,7 @@ func newCacheCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  verifyCache,
 	})
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func openCache() (*cache.Cache, home.Dirs, error) {

@@ -15,9 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/terminal"
 )
 
-func init() { root.AddCommand(newChangesCommand()) }
-
-func newChangesCommand() *cobra.Command {
+func init() {
 	var tarFile string
 	cmd := &cobra.Command{
 		Use:               "changes ID",
@@ -46,7 +44,7 @@ func newChangesCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().StringVar(&tarFile, "tar", "", "write the changed files to `FILE`, or to stdout with -; .wh.NAME marks a deletion")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func printChange(w io.Writer, c host.Change) {

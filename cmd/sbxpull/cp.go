@@ -9,10 +9,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newCpCommand()) }
-
-func newCpCommand() *cobra.Command {
-	return &cobra.Command{
+func init() {
+	root.AddCommand(&cobra.Command{
 		Use:   "cp SRC ID:DEST | ID:SRC DEST",
 		Short: "Copy a file or a directory into or out of a sandbox",
 		Long: "Copy a file or a directory into or out of a sandbox. As with cp, it goes inside DEST if\n" +
@@ -43,7 +41,7 @@ func newCpCommand() *cobra.Command {
 			}
 			return cli.Print(cmd, map[string]string{"from": args[0], "to": args[1]}, func(io.Writer) {})
 		},
-	}
+	})
 }
 
 func splitCopyPath(arg string) (id, path string) {

@@ -12,9 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 )
 
-func init() { root.AddCommand(newDoctorCommand()) }
-
-func newDoctorCommand() *cobra.Command {
+func init() {
 	var asProfile bool
 	cmd := &cobra.Command{
 		Use:   "doctor",
@@ -37,7 +35,7 @@ func newDoctorCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().BoolVar(&asProfile, "profile", false, "describe this host as JSON, for sbxbuild build --for")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func printProfile(cmd *cobra.Command, dirs home.Dirs) error {

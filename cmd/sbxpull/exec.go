@@ -6,9 +6,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 )
 
-func init() { root.AddCommand(newExecCommand()) }
-
-func newExecCommand() *cobra.Command {
+func init() {
 	var process processFlags
 	var streams streamFlags
 	var detach bool
@@ -39,5 +37,5 @@ func newExecCommand() *cobra.Command {
 	cmd.Flags().BoolVarP(&detach, "detach", "d", false, "print the guest's pid and return; with -i, keep the input open for attach -i")
 	cmd.Flags().StringVar(&tag, "tag", "", "show `TEXT` beside the command in top")
 	cmd.MarkFlagsMutuallyExclusive("detach", "max-output")
-	return cmd
+	root.AddCommand(cmd)
 }

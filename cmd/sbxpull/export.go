@@ -11,9 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-func init() { root.AddCommand(newExportCommand()) }
-
-func newExportCommand() *cobra.Command {
+func init() {
 	var opts host.ExportOptions
 	cmd := &cobra.Command{
 		Use:   "export REF DIR",
@@ -44,5 +42,5 @@ and config.json. It need not be one that this host can restore.`,
 	}
 	addKeyFlag(cmd)
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "replace files in DIR that are not an unchanged export")
-	return cmd
+	root.AddCommand(cmd)
 }

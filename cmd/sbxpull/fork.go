@@ -10,9 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newForkCommand()) }
-
-func newForkCommand() *cobra.Command {
+func init() {
 	var flags startFlags
 	var count int
 	cmd := &cobra.Command{
@@ -50,5 +48,5 @@ secret or injection of its. The sandbox goes on, and they outlive it.`,
 	}
 	flags.addGrants(cmd)
 	cmd.Flags().IntVar(&count, "count", 1, "how many clones to make")
-	return cmd
+	root.AddCommand(cmd)
 }

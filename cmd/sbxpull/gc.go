@@ -13,9 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/project"
 )
 
-func init() { root.AddCommand(newGCCommand()) }
-
-func newGCCommand() *cobra.Command {
+func init() {
 	var opts cache.GCOptions
 	cmd := &cobra.Command{
 		Use:   "gc",
@@ -52,7 +50,7 @@ was wanted by the last sync, always stays. Project drives unused for a week go t
 	cmd.Flags().Var(cli.Size(&opts.MaxSize), "max-size", "trim to this size, in place of the configured cache_size")
 	cmd.Flags().BoolVar(&opts.All, "all", false, "remove every template that is neither running nor wanted")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "only list what would be removed")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func collectProjects(dirs home.Dirs, all bool, result *cache.GCResult) error {

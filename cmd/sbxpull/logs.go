@@ -14,10 +14,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 )
 
-func init() { root.AddCommand(newLogsCommand()) }
-
-func newLogsCommand() *cobra.Command {
-	return &cobra.Command{
+func init() {
+	root.AddCommand(&cobra.Command{
 		Use:               "logs ID",
 		Short:             "Print the end of a sandbox's console",
 		Args:              cobra.ExactArgs(1),
@@ -36,5 +34,5 @@ func newLogsCommand() *cobra.Command {
 				}
 			}), err)
 		}),
-	}
+	})
 }

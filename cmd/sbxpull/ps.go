@@ -14,9 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-func init() { root.AddCommand(newPsCommand()) }
-
-func newPsCommand() *cobra.Command {
+func init() {
 	var all, quiet bool
 	var terms []string
 	cmd := &cobra.Command{
@@ -53,7 +51,7 @@ func newPsCommand() *cobra.Command {
 	cmd.Flags().BoolVarP(&all, "all", "a", false, "also list those that are starting, wait in a pool, are paused, or ended lately")
 	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "print only ids")
 	cmd.Flags().StringArrayVarP(&terms, "filter", "f", nil, "list only those that match `TERM`: label=KEY[=VALUE], name=NAME, template=REF or state=STATE (repeatable)")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func lastColumn(shown bool, cell string) string {

@@ -11,9 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
-func init() { root.AddCommand(newPullCommand()) }
-
-func newPullCommand() *cobra.Command {
+func init() {
 	cmd := &cobra.Command{
 		Use:   "pull REF",
 		Short: "Download a template, or bring a cached tag up to date",
@@ -31,7 +29,7 @@ func newPullCommand() *cobra.Command {
 		},
 	}
 	addHostFlags(cmd)
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func printPulled(w io.Writer, t *host.Template) {

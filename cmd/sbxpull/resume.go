@@ -9,9 +9,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newResumeCommand()) }
-
-func newResumeCommand() *cobra.Command {
+func init() {
 	var flags startFlags
 	cmd := &cobra.Command{
 		Use:   "resume ID|REF",
@@ -39,5 +37,5 @@ comes from a store gets only what the flags grant.`,
 		},
 	}
 	flags.addGrants(cmd)
-	return cmd
+	root.AddCommand(cmd)
 }

@@ -13,9 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/terminal"
 )
 
-func init() { root.AddCommand(newRunCommand()) }
-
-func newRunCommand() *cobra.Command {
+func init() {
 	var flags startFlags
 	var streams streamFlags
 	cmd := &cobra.Command{
@@ -43,7 +41,7 @@ func newRunCommand() *cobra.Command {
 	}
 	flags.add(cmd)
 	streams.add(cmd)
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func runIn(cmd *cobra.Command, sandbox *host.Sandbox, streams *streamFlags, argv []string) error {

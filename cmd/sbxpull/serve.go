@@ -12,9 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 )
 
-func init() { root.AddCommand(newServeCommand()) }
-
-func newServeCommand() *cobra.Command {
+func init() {
 	var file string
 	config := daemon.Config{Interval: daemon.DefaultInterval}
 	cmd := &cobra.Command{
@@ -53,5 +51,5 @@ run and start take their sandboxes from it. Claimed sandboxes outlive the daemon
 	cmd.Flags().Var(cli.Duration(&config.Interval), "interval", "how often to resolve tags again")
 	cmd.Flags().BoolVar(&config.Lazy, "lazy", false, "fill a pool as soon as its template's hot set has arrived")
 	cmd.Flags().StringVar(&config.StatusAddress, "status-address", "", "also serve /healthz, /readyz and /metrics on `HOST:PORT`")
-	return cmd
+	root.AddCommand(cmd)
 }

@@ -9,9 +9,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newStartCommand()) }
-
-func newStartCommand() *cobra.Command {
+func init() {
 	var flags startFlags
 	cmd := &cobra.Command{
 		Use:   "start REF",
@@ -29,5 +27,5 @@ func newStartCommand() *cobra.Command {
 		},
 	}
 	flags.add(cmd)
-	return cmd
+	root.AddCommand(cmd)
 }

@@ -12,9 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
-func init() { root.AddCommand(newStateCommand()) }
-
-func newStateCommand() *cobra.Command {
+func init() {
 	cmd := &cobra.Command{Use: "state", Short: "List or remove the volumes that --state makes", Args: cobra.NoArgs, RunE: listVolumes}
 	cmd.AddCommand(&cobra.Command{
 		Use:     "ls",
@@ -30,7 +28,7 @@ func newStateCommand() *cobra.Command {
 		ValidArgsFunction: completeVolumes,
 		RunE:              removeVolumes,
 	})
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func listVolumes(cmd *cobra.Command, _ []string) error {

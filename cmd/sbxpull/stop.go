@@ -9,10 +9,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newStopCommand()) }
-
-func newStopCommand() *cobra.Command {
-	return &cobra.Command{
+func init() {
+	root.AddCommand(&cobra.Command{
 		Use:               "stop ID...",
 		Short:             "Stop sandboxes and remove their files",
 		Args:              cobra.MinimumNArgs(1),
@@ -34,5 +32,5 @@ func newStopCommand() *cobra.Command {
 			}
 			return errors.Join(failures, cli.Print(cmd, result, func(io.Writer) {}))
 		},
-	}
+	})
 }

@@ -13,9 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 )
 
-func init() { root.AddCommand(newSyncCommand()) }
-
-func newSyncCommand() *cobra.Command {
+func init() {
 	var (
 		file     string
 		deadline time.Duration
@@ -53,7 +51,7 @@ page cache. The exit status is 0 only if every template can then be restored.`,
 	cmd.Flags().StringVarP(&file, "file", "f", "wanted.yaml", "the list of templates")
 	cmd.Flags().Var(cli.Duration(&deadline), "deadline", "give up after this long, in place of the file's deadline")
 	cmd.Flags().BoolVar(&strict, "strict", false, "fail if a store cannot be reached, even for a cached template")
-	return cmd
+	root.AddCommand(cmd)
 }
 
 func printSynced(cmd *cobra.Command, results []host.SyncResult) error {

@@ -12,9 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
-func init() { root.AddCommand(newUpdateCommand()) }
-
-func newUpdateCommand() *cobra.Command {
+func init() {
 	var update host.Update
 	var ttl time.Duration
 	var ports, inject []string
@@ -65,5 +63,5 @@ func newUpdateCommand() *cobra.Command {
 	f.BoolVar(&noInject, "no-inject", false, "end all injections")
 	cmd.MarkFlagsMutuallyExclusive("inject", "no-inject")
 	cmd.MarkFlagsOneRequired("ttl", "on-ttl", "allow", "revoke", "publish", "close", "inject", "no-inject")
-	return cmd
+	root.AddCommand(cmd)
 }
