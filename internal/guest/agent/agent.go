@@ -58,31 +58,31 @@ var errSpliced = errors.New("stream spliced")
 func handlerFor(op wire.Op) handler {
 	switch op {
 	case wire.OpSetup:
-		return (*agent).setup
+		return decoded((*agent).setup)
 	case wire.OpRenew:
 		return (*agent).renew
 	case wire.OpQuiesce:
 		return (*agent).quiesce
 	case wire.OpExec:
-		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Exec) }
+		return decoded(func(a *agent, c *call, r wire.Exec) (wire.Record, error) { return a.table.Exec(c.Messages, &r) })
 	case wire.OpDial:
-		return (*agent).dial
+		return decoded((*agent).dial)
 	case wire.OpTouch:
-		return (*agent).touch
+		return decoded((*agent).touch)
 	case wire.OpAccept:
-		return (*agent).acceptClient
+		return decoded((*agent).acceptClient)
 	case wire.OpNetwork:
 		return (*agent).serveNetwork
 	case wire.OpPrepare:
-		return (*agent).prepare
+		return decoded((*agent).prepare)
 	case wire.OpExport:
-		return (*agent).export
+		return decoded((*agent).export)
 	case wire.OpImport:
-		return (*agent).importTree
+		return decoded((*agent).importTree)
 	case wire.OpLookup:
-		return (*agent).lookup
+		return decoded((*agent).lookup)
 	case wire.OpFlush:
-		return (*agent).flush
+		return decoded((*agent).flush)
 	case wire.OpRefresh:
 		return (*agent).refresh
 	case wire.OpSealed:
@@ -90,29 +90,31 @@ func handlerFor(op wire.Op) handler {
 	case wire.OpProcesses:
 		return func(a *agent, c *call) (wire.Record, error) { return nil, a.table.List(c.Messages) }
 	case wire.OpAttach:
-		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Attach) }
+		return decoded(func(a *agent, c *call, r wire.Attach) (wire.Record, error) { return a.table.Attach(c.Messages, &r) })
 	case wire.OpControl:
-		return func(a *agent, c *call) (wire.Record, error) { return decoded(c, a.table.Control) }
+		return decoded(func(a *agent, c *call, r wire.Control) (wire.Record, error) { return a.table.Control(c.Messages, &r) })
 	case wire.OpUsage:
 		return (*agent).usage
 	case wire.OpStat, wire.OpList, wire.OpMkdir, wire.OpMove, wire.OpRemove, wire.OpWatch, wire.OpRead, wire.OpWrite:
-		return func(_ *agent, c *call) (wire.Record, error) {
-			return decoded(c, func(m *wire.Messages, r *wire.PathRequest) (wire.Record, error) { return files.Serve(op, m, r) })
-		}
+		return decoded(func(_ *agent, c *call, r wire.PathRequest) (wire.Record, error) {
+			return files.Serve(op, c.Messages, &r)
+		})
 	}
 	return nil
 }
 
-// decoded calls handle with the request's arguments.
+// decoded gives handle the request's arguments.
 func decoded[T any, P interface {
 	*T
 	wire.Record
-}](c *call, handle func(*wire.Messages, P) (wire.Record, error)) (wire.Record, error) {
-	args := P(new(T))
-	if err := wire.Decode(c.args, args); err != nil {
-		return nil, err
+}](handle func(*agent, *call, T) (wire.Record, error)) handler {
+	return func(a *agent, c *call) (wire.Record, error) {
+		var args T
+		if err := wire.Decode(c.args, P(&args)); err != nil {
+			return nil, err
+		}
+		return handle(a, c, args)
 	}
-	return handle(c.Messages, args)
 }
 
 func (a *agent) accept(session *wire.Session, stream *wire.Stream, request []byte) {
@@ -164,20 +166,14 @@ func (a *agent) quiesce(*call) (wire.Record, error) {
 }
 
 // flush is the orderly end of a guest whose drives will be read again.
-func (a *agent) flush(c *call) (wire.Record, error) {
-	return decoded(c, func(_ *wire.Messages, f *wire.Flush) (wire.Record, error) { return nil, a.windDown(*f) })
-}
-
-func (a *agent) windDown(f wire.Flush) error {
+func (a *agent) flush(_ *call, f wire.Flush) (wire.Record, error) {
 	a.table.Stop(unix.Signal(f.Signal), f.Grace)
 	err := a.mounts.undo()
 	unix.Sync()
-	return err
+	return nil, err
 }
 
-func (a *agent) lookup(c *call) (wire.Record, error) {
-	return decoded(c, func(_ *wire.Messages, l *wire.Lookup) (wire.Record, error) {
-		found, err := account.Find(l.User)
-		return &found, err
-	})
+func (a *agent) lookup(_ *call, l wire.Lookup) (wire.Record, error) {
+	found, err := account.Find(l.User)
+	return &found, err
 }

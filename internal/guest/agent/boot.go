@@ -55,11 +55,7 @@ func loadModule(path string) error {
 	return unix.FinitModule(int(f.Fd()), "", 0)
 }
 
-func (a *agent) setup(c *call) (wire.Record, error) {
-	var s wire.Setup
-	if err := wire.Decode(c.args, &s); err != nil {
-		return nil, err
-	}
+func (a *agent) setup(_ *call, s wire.Setup) (wire.Record, error) {
 	if err := a.enterRoot(s); err != nil {
 		return nil, err
 	}

@@ -17,11 +17,7 @@ import (
 )
 
 // dial reaches a server on any address of the guest.
-func (a *agent) dial(c *call) (wire.Record, error) {
-	var d wire.Dial
-	if err := wire.Decode(c.args, &d); err != nil {
-		return nil, err
-	}
+func (a *agent) dial(c *call, d wire.Dial) (wire.Record, error) {
 	conn, err := connect(netip.AddrFrom4([4]byte{127, 0, 0, 1}), d.Port)
 	if errors.Is(err, unix.ECONNREFUSED) {
 		// Last comes a port that only the firewall's rules lead on, as to a container.

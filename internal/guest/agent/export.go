@@ -22,11 +22,7 @@ import (
 // maxGenerated bounds a file that must be read whole to learn its size.
 const maxGenerated = 32 << 20
 
-func (a *agent) export(c *call) (wire.Record, error) {
-	var e wire.Export
-	if err := wire.Decode(c.args, &e); err != nil {
-		return nil, err
-	}
+func (a *agent) export(c *call, e wire.Export) (wire.Record, error) {
 	x := &exporter{call: c, top: e.Path, noData: e.NoData, links: map[[2]uint64]string{}}
 	switch e.Scope {
 	case wire.ScopeContent:
@@ -52,7 +48,7 @@ func (a *agent) export(c *call) (wire.Record, error) {
 		}
 		return nil, x.changes(layers)
 	case wire.ScopeLayer:
-		if err := a.windDown(wire.Flush{}); err != nil {
+		if _, err := a.flush(c, wire.Flush{}); err != nil {
 			return nil, err
 		}
 		return nil, x.changes(a.mounts.root)

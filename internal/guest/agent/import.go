@@ -16,11 +16,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
-func (a *agent) importTree(c *call) (wire.Record, error) {
-	var request wire.Import
-	if err := wire.Decode(c.args, &request); err != nil {
-		return nil, err
-	}
+func (a *agent) importTree(c *call, request wire.Import) (wire.Record, error) {
 	owner, err := account.Find(request.User)
 	if err != nil {
 		return nil, err

@@ -32,11 +32,7 @@ type mounts struct {
 	made     []string       // paths made to mount on, parents first
 }
 
-func (a *agent) prepare(c *call) (wire.Record, error) {
-	var p wire.Prepare
-	if err := wire.Decode(c.args, &p); err != nil {
-		return nil, err
-	}
+func (a *agent) prepare(_ *call, p wire.Prepare) (wire.Record, error) {
 	for _, m := range p.Mounts {
 		if err := a.mounts.add(m); err != nil {
 			return nil, err

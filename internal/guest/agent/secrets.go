@@ -34,8 +34,7 @@ func (a *agent) prepareSealed(c *call) (wire.Record, error) {
 	// What this request replaces waits for the next: a program may be opening it now.
 	a.secrets.wipe()
 	defer a.secrets.watch(p.Files)
-	c.args = plain
-	return a.prepare(c)
+	return a.prepare(c, p)
 }
 
 func unseal(c *call) ([]byte, error) {

@@ -28,11 +28,7 @@ func (ms *mounts) addSocket(m wire.Mount) error {
 }
 
 // acceptClient hands the host the next connection to a mounted socket.
-func (a *agent) acceptClient(c *call) (wire.Record, error) {
-	var request wire.PathRequest
-	if err := wire.Decode(c.args, &request); err != nil {
-		return nil, err
-	}
+func (a *agent) acceptClient(c *call, request wire.PathRequest) (wire.Record, error) {
 	a.mounts.mu.Lock()
 	listener, mounted := a.mounts.sockets[request.Path]
 	a.mounts.mu.Unlock()

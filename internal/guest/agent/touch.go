@@ -13,11 +13,7 @@ import (
 const pageSize = 4096
 
 // touch reads physical pages through /proc/kcore, the one file that shows them all.
-func (a *agent) touch(c *call) (wire.Record, error) {
-	var t wire.Touch
-	if err := wire.Decode(c.args, &t); err != nil {
-		return nil, err
-	}
+func (a *agent) touch(_ *call, t wire.Touch) (wire.Record, error) {
 	core, err := os.Open(proc.Procfs + "/kcore")
 	if err != nil {
 		return nil, err
