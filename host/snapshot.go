@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/publish"
@@ -129,9 +130,7 @@ func (s *Sandbox) publish(ctx context.Context, c *capture.Capture, opts publish.
 	}
 	defer template.Close()
 	last := map[string]digest.Digest{}
-	if data, err := os.ReadFile(c.Path(capture.SnapshotsFile)); err == nil {
-		_ = json.Unmarshal(data, &last) // without it, more is stored
-	}
+	_ = atomicfile.ReadJSON(c.Path(capture.SnapshotsFile), &last) // without it, more is stored
 	opts.Previous = last[opts.Ref.Repository()]
 	c.Config.Sandbox.HoldsSecrets = c.Config.Sandbox.HoldsSecrets || c.Secret != ""
 	files := c.Bundle()

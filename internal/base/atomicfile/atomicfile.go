@@ -5,6 +5,7 @@ package atomicfile
 import (
 	"cmp"
 	"crypto/rand"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -87,6 +88,24 @@ func WriteUnflushed(path string, data []byte) error {
 		return nil
 	}
 	return os.Rename(temp, path)
+}
+
+// WriteJSON is WriteUnflushed for a record. A reader must allow for a damaged one.
+func WriteJSON(path string, record any) error {
+	data, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	return WriteUnflushed(path, data)
+}
+
+// ReadJSON decodes the record at path.
+func ReadJSON(path string, record any) error {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(data, record)
 }
 
 // Path opens the file again, in this process.

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
@@ -202,7 +203,7 @@ func (a *acquisition) resolve(ctx context.Context) (*entry, error) {
 	}
 	e, err := a.cache.createEntry(variant.Manifest)
 	if err == nil && evidence != nil {
-		if err = writeJSON(e.signaturePath(a.ref.Name()), evidence); err != nil {
+		if err = atomicfile.WriteJSON(e.signaturePath(a.ref.Name()), evidence); err != nil {
 			e.close()
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -86,7 +87,7 @@ func (e *entry) vetLenders(ctx context.Context, log *slog.Logger) error {
 			lender.close()
 		}
 		if p.Hashed = len(shared)+seeds == 0; p.Hashed {
-			return writeJSON(e.path(planFile), p)
+			return atomicfile.WriteJSON(e.path(planFile), p)
 		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -128,7 +129,7 @@ func (e *entry) hashed(ctx context.Context, log *slog.Logger) (sound bool) {
 			return err
 		}
 		state.Hashed = true
-		return writeJSON(e.path(wholeFile), state)
+		return atomicfile.WriteJSON(e.path(wholeFile), state)
 	})
 	if err != nil && ctx.Err() == nil {
 		log.Warn("hashing the cached copy of "+e.manifest.Template.Name, "error", err)

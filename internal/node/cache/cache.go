@@ -4,7 +4,6 @@
 package cache
 
 import (
-	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
@@ -67,20 +66,9 @@ func (c *Cache) list(dir string) ([]string, error) {
 	return names, err
 }
 
-// writeJSON does not flush, since that can wait for all that a pull has written:
-// a reader takes a damaged file for none.
-func writeJSON(path string, value any) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return atomicfile.WriteUnflushed(path, data)
-}
-
-func readJSON(path string, value any) bool {
-	data, err := os.ReadFile(path)
-	return err == nil && json.Unmarshal(data, value) == nil
-}
+// readJSON takes a damaged record for none. They are not flushed, since that can
+// wait for all that a pull has written.
+func readJSON(path string, value any) bool { return atomicfile.ReadJSON(path, value) == nil }
 
 // bootID changes whenever writes that were not flushed may have been lost.
 func bootID() string {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -98,7 +99,7 @@ func (e *entry) takeCapture(c *snapshotfmt.Capture) (err error) {
 	if state.Stamps, err = e.stampsOf(e.captureFiles()); err != nil {
 		return err
 	}
-	return writeJSON(e.path(captureFile), state)
+	return atomicfile.WriteJSON(e.path(captureFile), state)
 }
 
 // writePages copies from a file into the one that will be the memory.

@@ -68,7 +68,7 @@ func (e *entry) prepare(ctx context.Context, reuse func(*entry) bool) error {
 		if err := e.openToVMMs(); err != nil {
 			return err
 		}
-		return writeJSON(e.path(planFile), p)
+		return atomicfile.WriteJSON(e.path(planFile), p)
 	})
 }
 

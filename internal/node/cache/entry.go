@@ -182,7 +182,7 @@ func (e *entry) markWhole(state wholeState) (err error) {
 		state.Stamps, err = e.stamps()
 	}
 	if err == nil {
-		err = writeJSON(e.path(wholeFile), state)
+		err = atomicfile.WriteJSON(e.path(wholeFile), state)
 	}
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
@@ -54,7 +55,7 @@ func (c *Cache) remember(ref registry.Ref, d digest.Digest) error {
 	if old := (refRecord{}); readJSON(path, &old) && old == record {
 		return nil
 	}
-	return writeJSON(path, record)
+	return atomicfile.WriteJSON(path, record)
 }
 
 // refs lists the references to each entry.
@@ -72,7 +73,7 @@ func (c *Cache) refs() (map[digest.Digest][]string, error) {
 
 // Want replaces the list of templates that are never evicted.
 func (c *Cache) Want(digests []digest.Digest, log *slog.Logger) error {
-	if err := writeJSON(c.path(wantedFile), digests); err != nil {
+	if err := atomicfile.WriteJSON(c.path(wantedFile), digests); err != nil {
 		return err
 	}
 	c.trim(log)

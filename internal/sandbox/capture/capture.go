@@ -86,11 +86,7 @@ func Read(dir string) (*Capture, error) {
 // Write completes the directory.
 func (c *Capture) Write() error {
 	c.Version = version
-	data, err := json.Marshal(c)
-	if err != nil {
-		return err
-	}
-	return atomicfile.WriteUnflushed(filepath.Join(c.Dir, recordFile), data) // the old one may be a link to another capture's
+	return atomicfile.WriteJSON(filepath.Join(c.Dir, recordFile), c) // the old one may be a link to another capture's
 }
 
 // Path returns the path of one of the capture's own files, by its name in a bundle.

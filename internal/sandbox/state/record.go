@@ -75,18 +75,11 @@ func (r *Record) UnmarshalJSON(data []byte) error {
 
 // Write puts the record where listings read it.
 func (r Record) Write() error {
-	data, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	return atomicfile.WriteUnflushed(filepath.Join(r.Dir, recordFile), data)
+	return atomicfile.WriteJSON(filepath.Join(r.Dir, recordFile), r)
 }
 
 func read(path string) (r Record, err error) {
-	data, err := os.ReadFile(path)
-	if err == nil {
-		err = json.Unmarshal(data, &r)
-	}
+	err = atomicfile.ReadJSON(path, &r)
 	r.Dir = filepath.Dir(path)
 	return r, err
 }

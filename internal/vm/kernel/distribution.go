@@ -14,6 +14,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 )
 
 const aptLists = "/var/lib/apt/lists"
@@ -29,9 +31,7 @@ type choice struct {
 func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 	memo := filepath.Join(l.dir, "distribution.json")
 	var last choice
-	if text, err := os.ReadFile(memo); err == nil {
-		_ = json.Unmarshal(text, &last) // a damaged memo is as good as none
-	}
+	_ = atomicfile.ReadJSON(memo, &last) // a damaged memo is as good as none
 	previous, missing := readEntry(l.entry(fmt.Sprint(last.Packages)))
 	now := choice{Lists: stamp(aptLists)}
 	if missing == nil && last.Lists == now.Lists {

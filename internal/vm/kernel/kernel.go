@@ -133,18 +133,14 @@ func (l *loader) cached(ctx context.Context, identity string, fetch func(tmp str
 }
 
 func readEntry(dir string) (*Kernel, error) {
-	record, err := os.ReadFile(filepath.Join(dir, recordFile))
-	if err != nil {
-		return nil, err
-	}
 	k := &Kernel{Path: filepath.Join(dir, imageFile)}
-	if err := json.Unmarshal(record, k); err != nil {
+	if err := atomicfile.ReadJSON(filepath.Join(dir, recordFile), k); err != nil {
 		return nil, err
 	}
 	if _, err := digest.Parse(k.Digest); err != nil {
 		return nil, err
 	}
-	_, err = os.Stat(k.Path)
+	_, err := os.Stat(k.Path)
 	return k, err
 }
 

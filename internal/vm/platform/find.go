@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/qemu"
 )
@@ -85,7 +86,7 @@ func probe(dir, path string, ask func(context.Context, string) (vmm.Info, error)
 	memo := filepath.Join(dir, fmt.Sprintf("%016x.json", key.Sum64()))
 
 	var info vmm.Info
-	if text, err := os.ReadFile(memo); err == nil && json.Unmarshal(text, &info) == nil && info.Path == path {
+	if atomicfile.ReadJSON(memo, &info) == nil && info.Path == path {
 		return info, nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), probeTimeout)

@@ -8,7 +8,6 @@ package stepcache
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -132,21 +131,13 @@ func (c *Cache) Forget(kind Kind, key string) { os.Remove(c.path(kind, key)) }
 
 // ReadNote decodes the note kept under key, and reports whether it could.
 func (c *Cache) ReadNote(key string, note any) bool {
-	data, err := os.ReadFile(c.path(notes, key))
-	if err != nil {
-		return false
-	}
 	touch(c.path(notes, key))
-	return json.Unmarshal(data, note) == nil
+	return atomicfile.ReadJSON(c.path(notes, key), note) == nil
 }
 
 // WriteNote keeps a small record under key.
 func (c *Cache) WriteNote(key string, note any) error {
-	data, err := json.Marshal(note)
-	if err != nil {
-		return err
-	}
-	return atomicfile.WriteUnflushed(c.path(notes, key), data)
+	return atomicfile.WriteJSON(c.path(notes, key), note)
 }
 
 func touch(path string) {
