@@ -55,30 +55,22 @@ func (c *Client) Dial(ctx context.Context, port int) (net.Conn, error) {
 		_ = stream.Close()
 		return nil, err
 	}
-	go wire.Splice(far, stream)
+	go wire.Splice(far.(wire.Conn), stream)
 	return near, nil
 }
 
-func socketPair() (a, b *net.UnixConn, err error) {
+func socketPair() (a, b net.Conn, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("socketpair", err)
 	}
-	var conns [2]*net.UnixConn
-	for i, fd := range fds {
-		f := os.NewFile(uintptr(fd), "guest port")
-		conn, e := net.FileConn(f)
-		_ = f.Close()
-		if e != nil {
-			err = e
-			continue
-		}
-		conns[i] = conn.(*net.UnixConn)
-	}
-	for _, conn := range conns {
-		if err != nil && conn != nil {
-			_ = conn.Close()
+	near, far := os.NewFile(uintptr(fds[0]), "guest port"), os.NewFile(uintptr(fds[1]), "guest port")
+	defer near.Close()
+	defer far.Close()
+	if a, err = net.FileConn(near); err == nil {
+		if b, err = net.FileConn(far); err != nil {
+			_ = a.Close()
 		}
 	}
-	return conns[0], conns[1], err
+	return a, b, err
 }

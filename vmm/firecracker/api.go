@@ -46,7 +46,8 @@ func dialAPI(ctx context.Context, dir string) (*api, error) {
 		conn, err := unixsock.Dial(filepath.Join(dir, workDir, apiSocket))
 		switch {
 		case err == nil:
-			return &api{conn, peerOf(conn)}, nil
+			peer, _ := unixsock.Peer(conn)
+			return &api{conn, peer}, nil
 		case !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ECONNREFUSED):
 			return nil, err
 		case hasEnded(dir):
@@ -61,18 +62,6 @@ func dialAPI(ctx context.Context, dir string) (*api, error) {
 func hasEnded(dir string) bool {
 	pid, err := launch.PID(dir)
 	return err == nil && unix.Kill(pid, 0) == unix.ESRCH
-}
-
-// peerOf returns who listens at the other end, or zeros.
-func peerOf(conn *net.UnixConn) (peer unix.Ucred) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				peer = *cred
-			}
-		})
-	}
-	return peer
 }
 
 func (a *api) call(ctx context.Context, requests ...request) error {

@@ -48,7 +48,7 @@ func (v *vm) dialPort(ctx context.Context, port int) (net.Conn, error) {
 		return nil, fmt.Errorf("%w: %w", errEnded, err)
 	}
 	// A jailed VMM owns the directory, and could link the name to any socket.
-	if peerOf(conn).Pid != v.api.peer.Pid {
+	if peer, _ := unixsock.Peer(conn); peer.Pid != v.api.peer.Pid {
 		err = fmt.Errorf("%s is not Firecracker's socket", vsockSocket)
 	} else {
 		err = launch.Exchange(ctx, conn, func() error { return handshake(conn, port) })

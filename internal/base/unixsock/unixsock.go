@@ -3,6 +3,7 @@
 package unixsock
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -38,12 +39,13 @@ func with[T any](path string, use func(*net.UnixAddr) (*T, error)) (*T, error) {
 	return use(&net.UnixAddr{Name: path, Net: "unix"})
 }
 
-// Peer returns the credentials of the process at the other end.
-func Peer(conn *net.UnixConn) (peer *unix.Ucred, err error) {
+// Peer returns the credentials of the process at the other end, or zeros.
+func Peer(conn *net.UnixConn) (peer unix.Ucred, err error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return nil, err
+		return peer, err
 	}
-	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	return peer, errors.Join(closed, err)
+	var found *unix.Ucred
+	closed := raw.Control(func(fd uintptr) { found, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	return *cmp.Or(found, &peer), errors.Join(closed, err)
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"time"
 
@@ -79,11 +78,11 @@ func (c *Client) untilEnd(ctx context.Context, method string) error {
 	for {
 		conn, err := c.dial()
 		if err == nil {
-			peer := peerOf(conn)
+			peer, _ := unixsock.Peer(conn)
 			err = exchange(ctx, conn, Request{Method: method}, new(any))
 			_ = conn.Close()
 			if errors.Is(err, errNoAnswer) {
-				return c.kill(peer)
+				return c.kill(int(peer.Pid))
 			}
 		}
 		if !errors.Is(err, wire.ErrClosed) {
@@ -100,15 +99,8 @@ func (c *Client) untilEnd(ctx context.Context, method string) error {
 	}
 }
 
-// peerOf returns the id of the process that listens, or 0 if it is in a PID
+// kill takes the id of the process that listens, or 0 if it is in a PID
 // namespace that this one cannot see. The id in its record may be another's here.
-func peerOf(conn *net.UnixConn) int {
-	if peer, err := unixsock.Peer(conn); err == nil {
-		return int(peer.Pid)
-	}
-	return 0
-}
-
 func (c *Client) kill(pid int) error {
 	if pid <= 0 {
 		return fmt.Errorf("%w, and is in another PID namespace: kill process %d there", errNoAnswer, c.Info().PID)

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -47,7 +49,7 @@ func (g *gateway) serve(ctx context.Context, frames io.Reader, out io.WriteClose
 	if err != nil {
 		return err
 	}
-	open := newConnectionSet()
+	open := semaphore.NewWeighted(maxConnections) // from SYN to last byte
 	forwarder := tcp.NewForwarder(s, bufferSize, 2*maxConnections, func(request *tcp.ForwarderRequest) { g.accept(ctx, request, open) })
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
 
@@ -65,7 +67,7 @@ func (g *gateway) serve(ctx context.Context, frames io.Reader, out io.WriteClose
 	dns.Close()
 	s.Close()
 	running.Wait()
-	open.drain()
+	_ = open.Acquire(context.Background(), maxConnections) // waits for every connection, and leaves no room for another
 	l.Close()
 	g.audit.finish()
 	return err
@@ -104,17 +106,17 @@ func newStack(l *link) (*stack.Stack, error) {
 
 // accept answers a SYN. The handshake waits for the server's, so that the guest
 // sees a refusal, ours or the server's, as a refused connection.
-func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, open *connectionSet) {
+func (g *gateway) accept(ctx context.Context, request *tcp.ForwarderRequest, open *semaphore.Weighted) {
 	id := request.ID()
 	addr := netip.AddrFrom4(id.LocalAddress.As4())
-	if !open.add() {
+	if !open.TryAcquire(1) {
 		if ctx.Err() == nil {
 			g.audit.admit(subject{Protocol: "tcp", Address: addr.String(), Port: id.LocalPort}, policy.Deny("too many connections"))
 		}
 		request.Complete(true)
 		return
 	}
-	defer open.remove()
+	defer open.Release(1)
 	if addr.As4() == wire.GatewayIP && id.LocalPort == dnsPort {
 		carry(ctx, request, func(guest guestConn) { g.serveDNSStream(ctx, guest) }, func() {})
 		return
@@ -194,27 +196,4 @@ type guestConn struct {
 func (c guestConn) SetLinger(sec int) error {
 	c.endpoint.SocketOptions().SetLinger(tcpip.LingerOption{Enabled: true, Timeout: time.Duration(sec) * time.Second})
 	return nil
-}
-
-// connectionSet counts connections, from SYN to last byte.
-type connectionSet struct{ slots chan struct{} }
-
-func newConnectionSet() *connectionSet { return &connectionSet{make(chan struct{}, maxConnections)} }
-
-func (c *connectionSet) add() bool {
-	select {
-	case c.slots <- struct{}{}:
-		return true
-	default:
-		return false
-	}
-}
-
-func (c *connectionSet) remove() { <-c.slots }
-
-// drain waits for every connection to end, and leaves no room for another.
-func (c *connectionSet) drain() {
-	for range maxConnections {
-		c.slots <- struct{}{}
-	}
 }
