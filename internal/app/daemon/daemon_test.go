@@ -234,7 +234,7 @@ func FuzzClaim(f *testing.F) {
 			if !errors.Is(err, host.ErrInvalidOption) {
 				t.Fatalf("a bad request is not called one: %v", err)
 			}
-		} else if _, opts, err := checkClaim(claim); err == nil && (opts.Ephemeral || opts.TTL < 0) {
+		} else if opts, err := checkOptions(claim.Options); err == nil && (opts.Ephemeral || opts.TTL < 0) {
 			t.Fatalf("accepted %+v", opts)
 		}
 	})

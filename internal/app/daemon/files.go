@@ -142,11 +142,7 @@ func copyOut(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 }
 
 func listChanges(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	changes, err := s.Changes(r.Context())
-	if err != nil {
-		return err
-	}
-	return respond(w, http.StatusOK, changes)
+	return result[[]host.Change](w, http.StatusOK)(s.Changes(r.Context()))
 }
 
 func exportChanges(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {

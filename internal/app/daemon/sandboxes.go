@@ -40,7 +40,11 @@ func (d *daemon) claim(w http.ResponseWriter, r *http.Request) error {
 	if err := decode(r, &claim); err != nil {
 		return err
 	}
-	ref, opts, err := checkClaim(claim)
+	ref, err := registry.ParseRef(claim.Template)
+	if err != nil {
+		return invalidf("template: %w", err)
+	}
+	opts, err := checkOptions(claim.Options)
 	if err != nil {
 		return invalidf("%w", err)
 	}
@@ -73,14 +77,6 @@ func created(w http.ResponseWriter, r *http.Request, result any, made ...*host.S
 		}
 	}
 	return nil
-}
-
-func checkClaim(claim httpapi.Claim) (ref registry.Ref, opts host.StartOptions, err error) {
-	if ref, err = registry.ParseRef(claim.Template); err != nil {
-		return ref, opts, fmt.Errorf("template: %w", err)
-	}
-	opts, err = checkOptions(claim.Options)
-	return ref, opts, err
 }
 
 func checkOptions(options httpapi.Options) (host.StartOptions, error) {
@@ -185,11 +181,7 @@ func update(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 }
 
 func stats(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
-	used, err := s.Stats(r.Context())
-	if err != nil {
-		return err
-	}
-	return respond(w, http.StatusOK, used)
+	return result[sandbox.Stats](w, http.StatusOK)(s.Stats(r.Context()))
 }
 
 func forward(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
@@ -197,11 +189,7 @@ func forward(w http.ResponseWriter, r *http.Request, s *host.Sandbox) error {
 	if err := decode(r, &port); err != nil {
 		return err
 	}
-	port, err := s.Forward(r.Context(), port)
-	if err != nil {
-		return err
-	}
-	return respond(w, http.StatusCreated, port)
+	return result[host.Port](w, http.StatusCreated)(s.Forward(r.Context(), port))
 }
 
 // tunnel turns the request's connection into one to a port of the guest. Unlike a
