@@ -6,10 +6,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
-	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
@@ -34,9 +35,9 @@ func TestImagesComeByTheConfiguredRoute(t *testing.T) {
 	for name, route := range testserver.ClosedNetwork(t, server, "base:v") {
 		dir := t.TempDir()
 		dirs := must(home.Find(filepath.Join(dir, "home")))
-		storetest.Check(t, os.MkdirAll(dirs.Config, 0o700))
-		storetest.Check(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
-		storetest.Check(t, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte("FROM "+strings.TrimPrefix(route.Image, "http://")), 0o600))
+		fatal.If(t, os.MkdirAll(dirs.Config, 0o700))
+		fatal.If(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
+		fatal.If(t, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte("FROM "+strings.TrimPrefix(route.Image, "http://")), 0o600))
 		j := must(newJob(t.Context(), filepath.Join(dir, "home"), "", nil, nil))
 		for _, text := range []string{"from: " + route.Image, "dockerfile: Dockerfile"} {
 			r := must(recipe.Parse(filepath.Join(dir, "template.yaml"), []byte("name: demo\n"+text)))

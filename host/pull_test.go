@@ -61,7 +61,7 @@ func (f *pullFixture) publish(ref string, seed uint64) *snapshottest.Template {
 	f.check(err)
 	store, err := registry.Open(f.t.Context(), parsed, registry.Options{})
 	f.check(err)
-	f.check(tpl.CopyBlobs(f.t.Context(), store))
+	storetest.Fill(f.t, store, tpl)
 	_, err = registry.Publish(f.t.Context(), store, parsed.Tag, tpl.Manifest, registry.PublishOptions{})
 	f.check(err)
 	return tpl

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
@@ -68,8 +70,8 @@ func useAWS(t *testing.T, url, config string, settings ...string) (home string) 
 }
 
 func writeFile(t *testing.T, path, text string) {
-	storetest.Check(t, os.MkdirAll(filepath.Dir(path), 0o700))
-	storetest.Check(t, os.WriteFile(path, []byte(text), 0o700))
+	fatal.If(t, os.MkdirAll(filepath.Dir(path), 0o700))
+	fatal.If(t, os.WriteFile(path, []byte(text), 0o700))
 }
 
 func whoReads(t *testing.T, store registry.Store) (string, error) {

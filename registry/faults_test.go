@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -75,7 +77,7 @@ func pushesOutliveEachFault(t *testing.T, p *place) {
 	must(b.push(t, p.Open(t, "test"), "v", registry.PublishOptions{Signer: key, Progress: func(d, n int64) { done, total = d, n }}))(t)
 	wantEqual(t, "progress at the end", done, total)
 	wantTag(t, p.Direct(t, "test"), "v", b.Digest)
-	storetest.Check(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
+	fatal.If(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
 }
 
 // The store fails, or acknowledges and drops, one small object of a push.
@@ -99,7 +101,7 @@ func failedOrDroppedWritesLeaveTheTag(t *testing.T, p *place) {
 	}
 	must(builds[1].push(t, direct, "v", registry.PublishOptions{Signer: key}))(t)
 	wantTag(t, direct, "v", builds[1].Digest)
-	storetest.Check(t, verifyTag(t, direct, "v", keys))
+	fatal.If(t, verifyTag(t, direct, "v", keys))
 }
 
 func copyRereadsAlteredBlobs(t *testing.T, p *place) {
@@ -153,7 +155,7 @@ func killedAtEveryWrite(t *testing.T, site storetest.Site, prepare func(registry
 			return
 		}
 		storetest.RequireWhole(t, direct)
-		storetest.Check(t, job(direct))
+		fatal.If(t, job(direct))
 		check(direct)
 	}
 }
@@ -180,7 +182,7 @@ func killedCopy(t *testing.T, p *place) {
 		},
 		func(store registry.Store) {
 			wantTag(t, store, "v", b.Digest)
-			storetest.Check(t, verifyTag(t, store, "v", keys))
+			fatal.If(t, verifyTag(t, store, "v", keys))
 		})
 }
 

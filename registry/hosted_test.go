@@ -13,6 +13,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -52,7 +54,7 @@ func pushTwice(t *testing.T, store registry.Store) (builds []build, results []*r
 		results = append(results, must(b.push(t, store, "v", registry.PublishOptions{Signer: key}))(t))
 	}
 	wantEqual(t, "the tag", variantDigests(t, store, "v"), []digest.Digest{builds[1].Digest})
-	storetest.Check(t, verifyTag(t, store, "v", keys))
+	fatal.If(t, verifyTag(t, store, "v", keys))
 	return builds, results
 }
 
@@ -228,7 +230,7 @@ func TestImitatedRegistries(t *testing.T) {
 			must(b.push(t, p.Open(t, "test"), "v", registry.PublishOptions{Signer: key}))(t)
 			wantEqual(t, "GETs in a push", metered(), i)
 			for _, want := range []int{2, 0, 0} {
-				storetest.Check(t, verifyTag(t, p.Open(t, "test"), "v", keys))
+				fatal.If(t, verifyTag(t, p.Open(t, "test"), "v", keys))
 				wantEqual(t, "GETs in a refresh", metered(), want)
 			}
 			wantEqual(t, "the tag", variantDigests(t, p.Open(t, "test"), "v"), []digest.Digest{b.Digest})
@@ -245,7 +247,7 @@ func TestImitatedRegistries(t *testing.T) {
 			}
 			m.SchemaVersion = 2
 			data := must(json.Marshal(m))(t)
-			storetest.Check(t, store.PutManifest(t.Context(), "", data))
+			fatal.If(t, store.PutManifest(t.Context(), "", data))
 			return ocispec.Descriptor{MediaType: m.MediaType, Digest: digest.FromBytes(data), Size: int64(len(data))}
 		}
 		older := ocispec.Index{MediaType: ocispec.MediaTypeImageIndex, Manifests: []ocispec.Descriptor{refer("application/spdx+json", putBlob(t, store, []byte("an SBOM")))}}
@@ -254,7 +256,7 @@ func TestImitatedRegistries(t *testing.T) {
 		req := must(http.NewRequest(http.MethodPut, server.URL+"/v2/"+repo+"/manifests/sha256-"+b.Digest.Encoded(), bytes.NewReader(must(json.Marshal(older))(t))))(t)
 		req.Header.Set("Content-Type", older.MediaType)
 		resp, err := http.DefaultClient.Do(req)
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		resp.Body.Close()
 		wantEqual(t, "status", resp.StatusCode, http.StatusCreated)
 		wantError(t, verifyTag(t, store, "v", keys), nil, "not signed")
@@ -264,9 +266,9 @@ func TestImitatedRegistries(t *testing.T) {
 		layer.MediaType = "application/vnd.dev.cosign.simplesigning.v1+json"
 		layer.Annotations = map[string]string{"dev.cosignproject.cosign/signature": base64.StdEncoding.EncodeToString(signature.Value)}
 		refer("application/vnd.dev.cosign.artifact.sig.v1+json", layer)
-		storetest.Check(t, verifyTag(t, store, "v", keys))
+		fatal.If(t, verifyTag(t, store, "v", keys))
 		elsewhere := storetest.Open(t, "file://"+t.TempDir()+"/test", registry.Options{})
 		must(registry.Copy(t.Context(), elsewhere, "v", store, "v", registry.PublishOptions{}))(t)
-		storetest.Check(t, verifyTag(t, elsewhere, "v", keys))
+		fatal.If(t, verifyTag(t, elsewhere, "v", keys))
 	})
 }

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -21,7 +23,7 @@ import (
 func dockerLogin(t *testing.T, host, password string) {
 	auth := base64.StdEncoding.EncodeToString([]byte(testserver.User + ":" + password))
 	config := fmt.Sprintf(`{"auths":{%q:{"auth":%q}}}`, host, auth)
-	storetest.Check(t, os.WriteFile(filepath.Join(os.Getenv("DOCKER_CONFIG"), "config.json"), []byte(config), 0o600))
+	fatal.If(t, os.WriteFile(filepath.Join(os.Getenv("DOCKER_CONFIG"), "config.json"), []byte(config), 0o600))
 }
 
 func count(log []string, prefix, part string) int {

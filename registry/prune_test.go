@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -53,8 +55,8 @@ func retention(t *testing.T, p *place) {
 	wantEqual(t, "what is left",
 		[]any{len(left), left["stable"], left["nightly"], left["next"], left[tags[7]]},
 		[]any{8, builds[1].Digest, builds[9].Digest, late.Digest, builds[7].Digest})
-	storetest.Check(t, verifyTag(t, store, "stable", keys))
-	storetest.Check(t, verifyTag(t, store, "next", keys))
+	fatal.If(t, verifyTag(t, store, "stable", keys))
+	fatal.If(t, verifyTag(t, store, "next", keys))
 	for _, gone := range []string{string(builds[0].Digest), "sha256-" + builds[0].Digest.Encoded() + ".sig"} {
 		_, err := store.ReadManifest(t.Context(), gone)
 		wantError(t, err, registry.ErrNotFound)
@@ -141,7 +143,7 @@ func pushWaitsForAPrune(t *testing.T, p *place) {
 	_, err := b.push(t, p.Open(t, "test"), "v", registry.PublishOptions{})
 	resume()
 	wait()
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	wantTag(t, p.Direct(t, "test"), "v", b.Digest)
 }
 
@@ -158,9 +160,9 @@ func pruneSeesALatePush(t *testing.T, p *place) {
 	_, err := builds[1].push(t, p.Direct(t, "test"), "v", registry.PublishOptions{})
 	resume()
 	wait()
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	wantTag(t, p.Direct(t, "test"), "v", builds[1].Digest)
-	storetest.Check(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
+	fatal.If(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
 }
 
 func TestPruneRefusesToGuessAtADamagedTag(t *testing.T) {
@@ -168,7 +170,7 @@ func TestPruneRefusesToGuessAtADamagedTag(t *testing.T) {
 	store, builds := storetest.Open(t, "file://"+dir, registry.Options{}), nights(t, 2)
 	damaged := builds[0].mustPush(t, store, "old")
 	builds[1].mustPush(t, store, "new")
-	storetest.Check(t, os.WriteFile(filepath.Join(dir, "blobs", "sha256", damaged.Digest.Encoded()), []byte("{}"), 0o644))
+	fatal.If(t, os.WriteFile(filepath.Join(dir, "blobs", "sha256", damaged.Digest.Encoded()), []byte("{}"), 0o644))
 
 	_, err := registry.Prune(t.Context(), store, registry.PruneOptions{Grace: -1})
 	wantError(t, err, snapshotfmt.ErrCorrupt, "sbxbuild rm")

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -61,7 +63,7 @@ func failedGateWritesNoTag(t *testing.T, p *place) {
 	key, keys := newKey(t)
 	failed := errors.New("the check failed")
 	_, err := builds[1].push(t, store, "v", registry.PublishOptions{Signer: key, BeforeTag: func(_ context.Context, d digest.Digest) error {
-		storetest.Check(t, verifyTag(t, p.Direct(t, "test"), string(d), keys))
+		fatal.If(t, verifyTag(t, p.Direct(t, "test"), string(d), keys))
 		return failed
 	}})
 	wantError(t, err, failed)
@@ -191,7 +193,7 @@ func TestLocalStoreStaysBounded(t *testing.T) {
 }
 
 func diskUsage(t *testing.T, dir string) (size int64) {
-	storetest.Check(t, filepath.Walk(dir, func(_ string, info fs.FileInfo, err error) error {
+	fatal.If(t, filepath.Walk(dir, func(_ string, info fs.FileInfo, err error) error {
 		if err == nil && info.Mode().IsRegular() {
 			size += info.Size()
 		}

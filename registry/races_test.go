@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -51,7 +53,7 @@ func signedPushesRaceBesideAPrune(t *testing.T, p *place) {
 		stop()
 		pruning.Wait()
 		storetest.RequireWhole(t, p.Direct(t, "test"))
-		storetest.Check(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
+		fatal.If(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
 	}
 }
 
@@ -83,9 +85,9 @@ func tagsOutliveAPrune(t *testing.T, p *place) {
 		<-reached
 		must(registry.Prune(t.Context(), direct, registry.PruneOptions{Grace: -1}))(t)
 		resume()
-		storetest.Check(t, <-done)
+		fatal.If(t, <-done)
 		wantEqual(t, "tags after "+name, len(storetest.RequireWhole(t, direct)), 2)
-		storetest.Check(t, verifyTag(t, direct, "v", keys))
+		fatal.If(t, verifyTag(t, direct, "v", keys))
 	}
 }
 
@@ -107,9 +109,9 @@ func pushWaitsForADeletion(t *testing.T, p *place) {
 	_, err := b.push(t, p.Open(t, "test"), "v", registry.PublishOptions{Signer: key})
 	resume()
 	wait()
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	wantTag(t, p.Direct(t, "test"), "v", b.Digest)
-	storetest.Check(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
+	fatal.If(t, verifyTag(t, p.Direct(t, "test"), "v", keys))
 }
 
 // A rival moves the tag back between our write and our look at it.
@@ -162,10 +164,10 @@ func TestADirectoryCostsInProportionToItsTags(t *testing.T) {
 		store := storetest.Open(t, "file://"+dir, registry.Options{})
 		b.mustPush(t, store, "")
 		var index ocispec.Index
-		storetest.Check(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, "index.json")))(t), &index))
+		fatal.If(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, "index.json")))(t), &index))
 		newBuild(t, snapshottest.Options{Seed: 1}).mustPush(t, store, "")
 		var both ocispec.Index
-		storetest.Check(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, "index.json")))(t), &both))
+		fatal.If(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, "index.json")))(t), &both))
 		for i := range tags { // named ones that stay, and builds that go
 			for j, tag := range []string{fmt.Sprint("t", i), fmt.Sprintf("build-20200101T000000.000Z-%012x", i)} {
 				desc := both.Manifests[j]

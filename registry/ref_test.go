@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
@@ -62,7 +64,7 @@ func TestParseRef(t *testing.T) {
 		ref := must(registry.ParseRef(text))(t)
 		wantEqual(t, text, []any{ref.String(), ref.Name(), ref.IsLocal()}, []any{want, "web", strings.HasPrefix(want, "web")})
 		var decoded registry.Ref
-		storetest.Check(t, json.Unmarshal(must(json.Marshal(ref))(t), &decoded))
+		fatal.If(t, json.Unmarshal(must(json.Marshal(ref))(t), &decoded))
 		wantEqual(t, text+" through JSON", decoded, ref)
 	}
 	for text, phrase := range badRefs {
@@ -106,8 +108,8 @@ func TestAnAmbiguousDigestIsRefused(t *testing.T) {
 			seen[prefix] = manifest
 			continue
 		}
-		storetest.Check(t, store.PutManifest(t.Context(), "a", seen[prefix]))
-		storetest.Check(t, store.PutManifest(t.Context(), "b", manifest))
+		fatal.If(t, store.PutManifest(t.Context(), "a", seen[prefix]))
+		fatal.If(t, store.PutManifest(t.Context(), "b", manifest))
 		_, err := registry.ResolveRef(t.Context(), repo+"@"+prefix, registry.Options{})
 		wantError(t, err, registry.ErrBadRef, "ambiguous", string(d))
 		wantEqual(t, "digest", must(registry.ResolveRef(t.Context(), repo+"@"+d.Encoded()[:12], registry.Options{}))(t).Digest, d)

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sys/unix"
@@ -65,7 +67,7 @@ func TestS3(t *testing.T) {
 		store := open(t)
 		for _, secret := range []string{"expired", testserver.SecretKey} {
 			profile := fmt.Sprintf("[ci]\naws_access_key_id = %s\naws_secret_access_key = %s\n", testserver.AccessKey, secret)
-			storetest.Check(t, os.WriteFile(keys, []byte(profile), 0o600))
+			fatal.If(t, os.WriteFile(keys, []byte(profile), 0o600))
 			err := read(t, store)
 			wantEqual(t, fmt.Sprintf("whether the read works with secret %s (%v)", secret, err), err == nil, secret != "expired")
 		}
@@ -88,7 +90,7 @@ func TestS3(t *testing.T) {
 		t.Setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", role.URL)
 		store := open(t)
 		for range 3 {
-			storetest.Check(t, read(t, store))
+			fatal.If(t, read(t, store))
 		}
 		wantEqual(t, "times asked", asked.Load(), 2)
 	})
@@ -111,7 +113,7 @@ func TestS3(t *testing.T) {
 			return testserver.None
 		}})
 		store := storetest.Open(t, server.Ref("large"), registry.Options{S3Endpoint: strict.URL})
-		if allocated := allocatedBy(func() { storetest.Check(t, store.PutBlob(t.Context(), large, open)) }); allocated > size/8 {
+		if allocated := allocatedBy(func() { fatal.If(t, store.PutBlob(t.Context(), large, open)) }); allocated > size/8 {
 			t.Errorf("sending %d bytes allocated %d", size, allocated)
 		}
 	})
@@ -119,7 +121,7 @@ func TestS3(t *testing.T) {
 		const size = 4 << 30
 		bundle := snapshottest.NewBundle(t, snapshottest.Options{})
 		bundle.Config.Machine.Memory = size
-		storetest.Check(t, os.Truncate(bundle.Memory, size))
+		fatal.If(t, os.Truncate(bundle.Memory, size))
 		proxy := testserver.Proxy(t, server.URL)
 		store := storetest.Open(t, server.Ref("sparse"), registry.Options{S3Endpoint: proxy.URL})
 		allocated := allocatedBy(func() {
@@ -128,7 +130,7 @@ func TestS3(t *testing.T) {
 		})
 		opened := must(snapshotfmt.Open(t.Context(), store, must(store.ReadManifest(t.Context(), "v"))(t)))(t)
 		var memory unix.Stat_t
-		storetest.Check(t, unix.Stat(must(opened.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))(t).Memory, &memory))
+		fatal.If(t, unix.Stat(must(opened.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))(t).Memory, &memory))
 		if sent := proxy.Traffic().BytesUp; allocated > 256<<20 || sent > 2<<20 || memory.Size != size || memory.Blocks*512 > 2<<20 {
 			t.Errorf("allocated %d bytes, sent %d, and got back %d in %d blocks", allocated, sent, memory.Size, memory.Blocks)
 		}

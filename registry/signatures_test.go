@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/registry"
@@ -25,14 +27,14 @@ func signaturesBindTheName(t *testing.T, p *place) {
 	evidence := must(registry.Verify(t.Context(), store, must(registry.Variants(t.Context(), store, "v"))(t)[0], secondKeys))(t)
 	wantEqual(t, "signatures", len(evidence.Signatures), 2)
 	var kept sign.Evidence
-	storetest.Check(t, json.Unmarshal(must(json.Marshal(evidence))(t), &kept))
-	storetest.Check(t, firstKeys.Verify(&kept, "test", b.Digest))
+	fatal.If(t, json.Unmarshal(must(json.Marshal(evidence))(t), &kept))
+	fatal.If(t, firstKeys.Verify(&kept, "test", b.Digest))
 
 	renamed := p.Open(t, "browser")
 	must(registry.Copy(t.Context(), renamed, "v", store, "v", registry.PublishOptions{}))(t)
 	wantError(t, verifyTag(t, renamed, "v", firstKeys), sign.ErrUntrusted, `signed as "test", not as "browser"`)
 	must(registry.Sign(t.Context(), renamed, "v", first))(t)
-	storetest.Check(t, verifyTag(t, renamed, "v", firstKeys))
+	fatal.If(t, verifyTag(t, renamed, "v", firstKeys))
 }
 
 func copyKeepsDigestAndSignature(t *testing.T, p *place) {
@@ -47,7 +49,7 @@ func copyKeepsDigestAndSignature(t *testing.T, p *place) {
 		must(registry.Copy(t.Context(), hop[1], "v", hop[0], "v", registry.PublishOptions{Replace: true}))(t)
 		wantTag(t, hop[1], "v", index)
 		for _, v := range must(registry.Variants(t.Context(), hop[1], "v"))(t) {
-			storetest.Check(t, verifyTag(t, hop[1], string(v.Digest), keys))
+			fatal.If(t, verifyTag(t, hop[1], string(v.Digest), keys))
 		}
 		again := must(registry.Copy(t.Context(), hop[1], "v", hop[0], "v", registry.PublishOptions{}))(t)
 		wantEqual(t, "bytes in a repeated copy", again.Uploaded+again.Linked+again.Borrowed, 0)

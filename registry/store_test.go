@@ -7,11 +7,12 @@ import (
 	"io"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
-	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -69,7 +70,7 @@ func ordinaryManifestsAreKept(t *testing.T, p *place) {
 	image := ocispec.Manifest{MediaType: ocispec.MediaTypeImageManifest, Config: putBlob(t, store, []byte("{}"))}
 	image.SchemaVersion, image.Layers = 2, []ocispec.Descriptor{putBlob(t, store, []byte("a layer"))}
 	raw := must(json.Marshal(image))(t)
-	storetest.Check(t, store.PutManifest(t.Context(), "steps", raw))
+	fatal.If(t, store.PutManifest(t.Context(), "steps", raw))
 	must(registry.Prune(t.Context(), store, registry.PruneOptions{Grace: -1}))(t)
 
 	for _, name := range []string{"steps", string(digest.FromBytes(raw))} {

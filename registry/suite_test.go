@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -132,7 +134,7 @@ func blob(data []byte) (ocispec.Descriptor, func() (io.ReadCloser, error)) {
 func putBlob(t *testing.T, store registry.Store, data []byte) ocispec.Descriptor {
 	t.Helper()
 	desc, open := blob(data)
-	storetest.Check(t, store.PutBlob(t.Context(), desc, open))
+	fatal.If(t, store.PutBlob(t.Context(), desc, open))
 	return desc
 }
 
@@ -150,7 +152,7 @@ func isWrite(r *http.Request) bool { return r.Method != http.MethodGet && r.Meth
 func must[T any](value T, err error) func(testing.TB) T {
 	return func(t testing.TB) T {
 		t.Helper()
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		return value
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
@@ -26,7 +28,7 @@ func tagComparesAndSwaps(t *testing.T, p *place) {
 		return err
 	}
 	wantError(t, tag("nightly", registry.TagOptions{IfCurrent: old.Digest}), registry.ErrConflict, "does not exist")
-	storetest.Check(t, tag(old.BuildTag, registry.TagOptions{IfAbsent: true}))
+	fatal.If(t, tag(old.BuildTag, registry.TagOptions{IfAbsent: true}))
 	wantError(t, tag("nightly", registry.TagOptions{IfAbsent: true}), registry.ErrConflict, string(old.Digest))
 	wantError(t, tag("nightly", registry.TagOptions{IfCurrent: digest.FromString("other")}), registry.ErrConflict, string(old.Digest))
 	wantError(t, tag("absent", registry.TagOptions{}), registry.ErrNotFound)
@@ -36,7 +38,7 @@ func tagComparesAndSwaps(t *testing.T, p *place) {
 			return isWrite(r) && strings.HasSuffix(r.URL.Path, "/stable")
 		}, testserver.LostReply))
 	}
-	storetest.Check(t, tag("nightly", registry.TagOptions{IfCurrent: old.Digest}))
+	fatal.If(t, tag("nightly", registry.TagOptions{IfCurrent: old.Digest}))
 	wantTag(t, store, "stable", builds[1].Digest)
 }
 
@@ -103,7 +105,7 @@ func removeDeletesTagsAndBuilds(t *testing.T, p *place) {
 		wantError(t, err, registry.ErrNotFound)
 	}
 	wantEqual(t, "tags", storetest.RequireWhole(t, store), map[string]digest.Digest{"b": current.Digest, current.BuildTag: current.Digest})
-	storetest.Check(t, verifyTag(t, store, "b", keys))
+	fatal.If(t, verifyTag(t, store, "b", keys))
 }
 
 // loseBlob deletes a blob behind the store's back.
@@ -113,7 +115,7 @@ func loseBlob(t *testing.T, p *place, name string, d digest.Digest) {
 	var req *http.Request
 	switch p.Kind {
 	case storetest.Dir:
-		storetest.Check(t, os.Remove(filepath.Join(repo, "blobs", "sha256", d.Encoded())))
+		fatal.If(t, os.Remove(filepath.Join(repo, "blobs", "sha256", d.Encoded())))
 		return
 	case storetest.S3:
 		wantEqual(t, "status", testserver.S3Request(t, http.MethodDelete, p.URL+repo+"/blobs/sha256/"+d.Encoded(), ""), http.StatusNoContent)
@@ -122,7 +124,7 @@ func loseBlob(t *testing.T, p *place, name string, d digest.Digest) {
 		req = must(http.NewRequest(http.MethodDelete, p.URL+"/v2/"+repo+"/blobs/"+string(d), nil))(t)
 	}
 	resp, err := http.DefaultClient.Do(req)
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	resp.Body.Close()
 	wantEqual(t, "class of the deletion's status", resp.StatusCode/100, 2)
 }

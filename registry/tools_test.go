@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -74,7 +76,7 @@ func TestCosign(t *testing.T) {
 	cosign, server := tool(t, "cosign", dir), testserver.Registry(t)
 	store := storetest.Open(t, server.Ref("team/test"), registry.Options{})
 	write := func(name string, data []byte) {
-		storetest.Check(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
+		fatal.If(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
 	}
 	write("root.json", []byte(`{"mediaType":"application/vnd.dev.sigstore.trustedroot+json;version=0.1"}`))
 	ours, ourKeys := newKey(t)
@@ -92,26 +94,26 @@ func TestCosign(t *testing.T) {
 
 	t.Run("verifies ours", func(t *testing.T) {
 		must(variantFor(t, "6/85", 1).push(t, store, "ours", registry.PublishOptions{Signer: ours}))(t)
-		storetest.Check(t, cosignVerify("ours.pub", "ours"))
+		fatal.If(t, cosignVerify("ours.pub", "ours"))
 		wantError(t, cosignVerify("cosign.pub", "ours"), nil)
 		// The tag now names an index, and we sign that with cosign's key too.
 		must(variantFor(t, "6/143", 2).push(t, store, "ours", registry.PublishOptions{Signer: ours}))(t)
 		theirs := must(sign.LoadPrivateKey(filepath.Join(dir, "cosign.key"), func() ([]byte, error) { return []byte("secret"), nil }))(t)
 		must(registry.Sign(t.Context(), store, "ours", theirs))(t)
-		storetest.Check(t, cosignVerify("ours.pub", "ours"))
-		storetest.Check(t, cosignVerify("cosign.pub", "ours"))
+		fatal.If(t, cosignVerify("ours.pub", "ours"))
+		fatal.If(t, cosignVerify("cosign.pub", "ours"))
 	})
 	t.Run("signs an index in the older form, with our key", func(t *testing.T) {
 		variantFor(t, "6/85", 3).mustPush(t, store, "older")
 		variantFor(t, "6/143", 4).mustPush(t, store, "older")
 		cosignSign("ours.key", "older", "--new-bundle-format=false")
-		storetest.Check(t, verifyTag(t, store, "older", ourKeys))
+		fatal.If(t, verifyTag(t, store, "older", ourKeys))
 		wantError(t, verifyTag(t, store, "older", theirKeys), sign.ErrUntrusted)
 	})
 	t.Run("signs with a bundle", func(t *testing.T) {
 		variantFor(t, "6/85", 5).mustPush(t, store, "bundle")
 		cosignSign("cosign.key", "bundle")
-		storetest.Check(t, verifyTag(t, store, "bundle", theirKeys))
+		fatal.If(t, verifyTag(t, store, "bundle", theirKeys))
 		wantError(t, verifyTag(t, store, "bundle", ourKeys), sign.ErrUntrusted)
 		for name, trusted := range map[string]bool{"test": true, "browser": false} {
 			copied := storetest.Open(t, "file://"+dir+"/"+name, registry.Options{})

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -68,9 +70,9 @@ func TestStoreCommands(t *testing.T) {
 		tpl := snapshottest.New(t, snapshottest.Options{Name: "web", Pages: 16, Seed: uint64(i)})
 		storetest.Fill(t, local, tpl)
 		_, err := registry.Publish(t.Context(), local, "dev", tpl.Manifest, registry.PublishOptions{})
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		out := says(string(tpl.Digest), "push", "web:dev", "file://./staging/web:nightly", "--json")
-		storetest.Check(t, json.Unmarshal([]byte(out), &pushed[i]))
+		fatal.If(t, json.Unmarshal([]byte(out), &pushed[i]))
 	}
 	old, current := string(pushed[0].Digest), string(pushed[1].Digest)
 	refuses(true, "--sign-key is empty", "push", "web:dev", "file://./staging/web:nightly", "--sign-key", "")
@@ -81,12 +83,12 @@ func TestStoreCommands(t *testing.T) {
 	says(current, "copy", "file://./staging/web:nightly", "file://./prod/web:stable")
 	refuses(false, "cannot become", "copy", "file://./staging/web:nightly", "file://./prod/web@"+old)
 	keys, err := sign.LoadKeys("fleet.pub")
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	prod := storetest.Open(t, "file://./prod/web", registry.Options{})
 	variants, err := registry.Variants(t.Context(), prod, "stable")
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	_, err = registry.Verify(t.Context(), prod, variants[0], keys)
-	storetest.Check(t, err)
+	fatal.If(t, err)
 
 	says(old, "tag", "file://./staging/web:"+pushed[0].BuildTag, "good", "--if-current", "none")
 	refuses(false, "names "+old, "tag", "file://./staging/web:nightly", "good", "--if-current", current)
@@ -124,13 +126,13 @@ func TestWhichCommandsKeepOtherHostsVariants(t *testing.T) {
 		tpl := snapshottest.New(t, snapshottest.Options{Name: "web", Pages: 16, Platform: platform})
 		storetest.Fill(t, store, tpl)
 		_, err := registry.Publish(t.Context(), store, arch, tpl.Manifest, registry.PublishOptions{})
-		storetest.Check(t, err)
+		fatal.If(t, err)
 	}
 	for command, want := range map[string]int{"copy": 1, "copy --merge": 2, "push": 2, "push --replace": 1} {
 		dest := "file://" + t.TempDir() + "/web:latest"
 		for _, arch := range []string{"amd64", "arm64"} {
 			_, err := storeCommand(t, append(strings.Fields(command), source+":"+arch, dest)...)
-			storetest.Check(t, err)
+			fatal.If(t, err)
 		}
 		variants, err := registry.Variants(t.Context(), storetest.Open(t, dest, registry.Options{}), "latest")
 		if err != nil || len(variants) != want {
@@ -148,7 +150,7 @@ func TestTheRootOfAStore(t *testing.T) {
 				store, tpl := p.Open(t, name), snapshottest.New(t, snapshottest.Options{Pages: 16, Seed: seed})
 				storetest.Fill(t, store, tpl)
 				_, err := registry.Publish(t.Context(), store, "v", tpl.Manifest, registry.PublishOptions{})
-				storetest.Check(t, err)
+				fatal.If(t, err)
 			}
 		}
 		for _, root := range []string{p.Ref(""), strings.TrimSuffix(p.Ref(""), "/")} {
@@ -181,15 +183,15 @@ func TestRootfsTakesTheConfiguredRoute(t *testing.T) {
 	t.Setenv("DOCKER_CONFIG", t.TempDir())
 	server := testserver.Registry(t)
 	img, err := image.Open(t.Context(), testimage.Layout(t, testimage.Options{}, testimage.Tar(t, testimage.File("a", "b"))), image.Options{})
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	_, err = image.Write(t.Context(), server.Ref("base:v"), img)
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	for name, route := range testserver.ClosedNetwork(t, server, "base:v") {
 		t.Setenv("SBX_HOME", t.TempDir())
 		dirs, err := home.Find("")
-		storetest.Check(t, err)
-		storetest.Check(t, os.MkdirAll(dirs.Config, 0o700))
-		storetest.Check(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
+		fatal.If(t, err)
+		fatal.If(t, os.MkdirAll(dirs.Config, 0o700))
+		fatal.If(t, os.WriteFile(dirs.ConfigFile(), []byte(route.Config), 0o600))
 		if _, err := storeCommand(t, "rootfs", route.Image, "-o", t.TempDir()+"/disk", "--free", "0"); err != nil {
 			t.Errorf("by %s: %v", name, err)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
@@ -122,7 +123,7 @@ func publish(t *testing.T, ref registry.Ref, tpl *snapshottest.Template, signer 
 
 func publishWith(t *testing.T, opts registry.Options, ref registry.Ref, tpl *snapshottest.Template, signer ...*sign.PrivateKey) {
 	store := must(registry.Open(t.Context(), ref, opts))
-	check(tpl.CopyBlobs(t.Context(), store))
+	storetest.Fill(t, store, tpl)
 	must(registry.Publish(t.Context(), store, ref.Tag, tpl.Manifest, registry.PublishOptions{Signer: append(signer, nil)[0]}))
 }
 

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
@@ -79,7 +81,7 @@ func (n *node) store(ref registry.Ref) registry.Store {
 func (n *node) lease(ref registry.Ref, opts cache.Options) *cache.Lease {
 	n.t.Helper()
 	lease, err := n.Acquire(n.t.Context(), ref, opts)
-	storetest.Check(n.t, err)
+	fatal.If(n.t, err)
 	n.t.Cleanup(func() { lease.Close() })
 	return lease
 }
@@ -136,7 +138,7 @@ func (s *sandbox) try(opts publish.Options) (*publish.Result, error) {
 func (s *sandbox) snapshot(opts publish.Options) *publish.Result {
 	s.t.Helper()
 	result, err := s.try(opts)
-	storetest.Check(s.t, err)
+	fatal.If(s.t, err)
 	return result
 }
 

@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
@@ -39,15 +41,15 @@ type rig struct {
 
 func newRig(t testing.TB, limits sandbox.Limits) *rig {
 	dirs, err := home.Find(t.TempDir())
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	r := &rig{Node: Node{Dirs: dirs, Limits: limits, root: t.TempDir()}, t: t}
 	r.available(23 * gib)
 	return r
 }
 
 func (r *rig) file(path string, text any) {
-	storetest.Check(r.t, os.MkdirAll(filepath.Dir(r.root+path), 0o700))
-	storetest.Check(r.t, os.WriteFile(r.root+path, fmt.Appendln(nil, text), 0o600))
+	fatal.If(r.t, os.MkdirAll(filepath.Dir(r.root+path), 0o700))
+	fatal.If(r.t, os.WriteFile(r.root+path, fmt.Appendln(nil, text), 0o600))
 }
 
 func (r *rig) available(bytes int64) {
@@ -95,7 +97,7 @@ func (r *rig) fill(e Entry, most int, want string) (all []Entry) {
 		if short, ok := errors.AsType[*errkind.NoRoom](err); ok && short.Resource == want {
 			break
 		}
-		storetest.Check(r.t, err)
+		fatal.If(r.t, err)
 		all = append(all, started)
 	}
 	return all
@@ -103,7 +105,7 @@ func (r *rig) fill(e Entry, most int, want string) (all []Entry) {
 
 func (r *rig) room() sandbox.Room {
 	room, err := r.Measure(r.t.Context())
-	storetest.Check(r.t, err)
+	fatal.If(r.t, err)
 	return room
 }
 
@@ -143,7 +145,7 @@ func TestGuestsOf1GiBOnAMachineOf23(t *testing.T) {
 	hold := func(private int64) {
 		for _, e := range all {
 			e.Private, e.Shared, e.Measured = private, 100*mib, true
-			storetest.Check(t, Report(t.Context(), r.Dirs, e))
+			fatal.If(t, Report(t.Context(), r.Dirs, e))
 		}
 		r.available(23*gib - 28*private)
 	}
@@ -244,7 +246,7 @@ func TestTheDeadHoldNoRoom(t *testing.T) {
 	// A child of another test may hold a lock for a moment, so the directories go too.
 	for _, e := range running {
 		r.kill(e.ID)
-		storetest.Check(t, os.Remove(filepath.Join(r.Dirs.Sandboxes(), e.ID)))
+		fatal.If(t, os.Remove(filepath.Join(r.Dirs.Sandboxes(), e.ID)))
 	}
 	r.fill(running[0], 1, "") // resumed
 	r.fill(guest, 1, "")
@@ -254,8 +256,8 @@ func TestTheDeadHoldNoRoom(t *testing.T) {
 func TestADamagedLedgerIsMended(t *testing.T) {
 	r := newRig(t, sandbox.Limits{Sandboxes: 2})
 	e := r.fill(guest, 1, "")[0]
-	storetest.Check(t, os.WriteFile(filepath.Join(r.Dirs.Data, ledgerFile), []byte(strings.Repeat("../.", 16)+strings.Repeat("f", 100)), 0o600))
-	storetest.Check(t, Report(t.Context(), r.Dirs, e))
+	fatal.If(t, os.WriteFile(filepath.Join(r.Dirs.Data, ledgerFile), []byte(strings.Repeat("../.", 16)+strings.Repeat("f", 100)), 0o600))
+	fatal.If(t, Report(t.Context(), r.Dirs, e))
 	equal(t, "started", len(r.fill(guest, 5, "sandboxes")), 1)
 }
 
@@ -268,13 +270,13 @@ func BenchmarkAdmit(b *testing.B) {
 			r.available(1000 * gib)
 			for _, e := range r.fill(guest, running, "") {
 				e.Private, e.Shared, e.Template, e.Measured = 32*mib, 10*mib, 7, true
-				storetest.Check(b, Report(b.Context(), r.Dirs, e))
+				fatal.If(b, Report(b.Context(), r.Dirs, e))
 			}
 			e := r.fill(guest, 1, "")[0]
 			r.root = ""
 			for b.Loop() {
 				Leave(r.Dirs, e.ID)
-				storetest.Check(b, r.Admit(b.Context(), e, nil))
+				fatal.If(b, r.Admit(b.Context(), e, nil))
 			}
 		})
 	}

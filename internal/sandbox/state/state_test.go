@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
@@ -24,9 +26,9 @@ const releasedRecord = `{"id":"0123456789ab","template":"web:1","digest":"sha256
 func TestASandboxOfTheFirstReleaseIsListedAndSwept(t *testing.T) {
 	dirs, err := home.Find(t.TempDir())
 	dir := filepath.Join(dirs.Cache, "sandboxes", "0123456789ab")
-	storetest.Check(t, errors.Join(err, os.MkdirAll(dir, 0o700), os.WriteFile(dir+"/sandbox.json", []byte(releasedRecord), 0o600)))
+	fatal.If(t, errors.Join(err, os.MkdirAll(dir, 0o700), os.WriteFile(dir+"/sandbox.json", []byte(releasedRecord), 0o600)))
 	lock, err := flock.Open(dir, flock.Exclusive)
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	r, err := state.Find(dirs, "0123")
 	if err != nil || r.Dir != dir || r.State != sandbox.StateRunning || !slices.Equal(r.Phases, []sandbox.Phase{{Name: "load", Took: 5}}) {
 		t.Fatalf("found %+v, %v", r, err)
@@ -47,13 +49,13 @@ func TestARecordSurvivesADiskThatSomethingElseFilled(t *testing.T) {
 	}
 	dirs := home.Dirs{Data: disk.Dir, Cache: disk.Dir + "/cache"}
 	dir, err := state.Create(dirs, "")
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	defer dir.Close()
 	r := state.Record{Dir: dir.Name(), Info: sandbox.Info{ID: filepath.Base(dir.Name())}}
-	storetest.Check(t, errors.Join(r.Reserve(dirs), r.Write()))
+	fatal.If(t, errors.Join(r.Reserve(dirs), r.Write()))
 	disk.Fill(t, 0)
 	r.Cause, r.Reason = sandbox.CauseDisk, strings.Repeat("full ", 2000)
-	storetest.Check(t, r.End(dirs))
+	fatal.If(t, r.End(dirs))
 	if kept, err := state.Find(dirs, r.ID); err != nil || kept.Reason != r.Reason {
 		t.Errorf("kept %.100q, %v", kept.Reason, err)
 	}

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -67,7 +69,7 @@ func run(t *testing.T, worlds, schedulesEach int) tally {
 
 func newCampaign(t *testing.T) *campaign {
 	key, err := sign.GenerateKey()
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	c := &campaign{source: "file://" + t.TempDir() + "/" + name, keys: sign.Keys{key.Public()}}
 	c.tally.tried, c.tally.stopped = map[string]int{}, map[string]int{}
 	source := storetest.Open(t, c.source, registry.Options{})
@@ -79,7 +81,7 @@ func newCampaign(t *testing.T) *campaign {
 		tpl := snapshottest.New(t, opts)
 		storetest.Fill(t, source, tpl)
 		_, err := registry.Publish(t.Context(), source, fmt.Sprint(i), tpl.Manifest, registry.PublishOptions{Signer: key})
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		c.templates = append(c.templates, tpl)
 	}
 	return c

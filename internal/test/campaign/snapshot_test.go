@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
@@ -32,7 +34,7 @@ type series struct {
 func (w *world) runSnapshots(schedules int) {
 	s := &series{world: w, job: w.base, stored: -1}
 	lease, err := s.job.cache().Acquire(w.t.Context(), w.base.Store, cache.Options{Refresh: true})
-	storetest.Check(w.t, err)
+	fatal.If(w.t, err)
 	defer lease.Close()
 	sibling := func(ref registry.Ref) string { return strings.TrimSuffix(ref.Repository(), name) + "work" }
 	target, direct := sibling(w.base.Store), sibling(w.direct.Ref())
@@ -43,7 +45,7 @@ func (w *world) runSnapshots(schedules int) {
 		s.direct = w.place.Direct(w.t, "work")
 	}
 	s.job.Store, err = registry.ParseRef(target)
-	storetest.Check(w.t, err)
+	fatal.If(w.t, err)
 	s.job.Kind = snapshot
 
 	sandbox := snapshottest.Restore(w.t, lease.Bundle)
@@ -61,7 +63,7 @@ func (w *world) runSnapshots(schedules int) {
 		err := w.runInTrouble(s.job, trouble)
 		w.record(s.job, n, trouble, err)
 		if s.check(n, err == nil); err != nil {
-			storetest.Check(w.t, s.job.run(w.t.Context()))
+			fatal.If(w.t, s.job.run(w.t.Context()))
 			s.check(n, true)
 		}
 	}
@@ -75,11 +77,11 @@ func (s *series) check(n int, succeeded bool) {
 	if _, err := s.direct.ReadManifest(t.Context(), s.job.Store.Tag); !errors.Is(err, registry.ErrNotFound) {
 		s.job.Previous = storetest.RequireWhole(t, s.direct)[s.job.Store.Tag]
 		manifest, err := s.direct.ReadManifest(t.Context(), s.job.Store.Tag)
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		template, err := snapshotfmt.Open(t.Context(), s.direct, manifest)
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		bundle, err := template.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{})
-		storetest.Check(t, err)
+		fatal.If(t, err)
 		now = s.identify(bundle)
 	}
 	if now != n && (succeeded || now != s.stored) {
@@ -91,7 +93,7 @@ func (s *series) check(n int, succeeded bool) {
 	if errors.Is(err, cache.ErrNotCached) {
 		return
 	}
-	storetest.Check(t, err)
+	fatal.If(t, err)
 	defer lease.Close()
 	if cached := s.identify(&lease.Bundle); succeeded && cached != n {
 		t.Fatalf("the host starts snapshot %d, and not %d", cached, n)
@@ -101,7 +103,7 @@ func (s *series) check(n int, succeeded bool) {
 // identify returns a snapshot's number, once it has proved to be that one.
 func (s *series) identify(bundle *snapshotfmt.Bundle) int {
 	n, err := strconv.Atoi(bundle.Config.Sandbox.ID)
-	storetest.Check(s.t, err)
+	fatal.If(s.t, err)
 	snapshottest.RequireSameFiles(s.t, bundle, s.saved[n].Bundle)
 	return n
 }

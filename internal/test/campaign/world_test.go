@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
@@ -68,7 +70,7 @@ func newWorld(t *testing.T, c *campaign, site storetest.Site, seed uint64) *worl
 	w.base.Source = storetest.Open(t, c.source, registry.Options{}).Ref()
 	first := w.base
 	first.Kind, first.Source = push, w.base.Source.WithTag("0")
-	storetest.Check(t, first.run(t.Context()))
+	fatal.If(t, first.run(t.Context()))
 	w.tagged, w.leased = c.templates[0].Digest, map[digest.Digest]bool{}
 	return w
 }
@@ -96,7 +98,7 @@ func (w *world) runSchedule() {
 	}
 	w.check(j, w.templates[n].Digest, err == nil)
 	if err != nil {
-		storetest.Check(w.t, j.run(w.t.Context()))
+		fatal.If(w.t, j.run(w.t.Context()))
 		w.check(j, w.templates[n].Digest, true)
 	}
 	if running != nil {
@@ -135,7 +137,7 @@ func (w *world) holdCached(j job) *cache.Lease {
 		return nil
 	}
 	lease, err := j.cache().Acquire(w.t.Context(), j.Store, cache.Options{Offline: true})
-	storetest.Check(w.t, err)
+	fatal.If(w.t, err)
 	return lease
 }
 
@@ -164,7 +166,7 @@ func (w *world) runAndKill(j job) error {
 	}
 	j.Impatient = j.Kind == prune // so that the notice of a dead prune lapses soon
 	encoded, err := json.Marshal(j)
-	storetest.Check(w.t, err)
+	fatal.If(w.t, err)
 	var stderr bytes.Buffer
 	cmd := reexec.Command(jobProcess, string(encoded))
 	cmd.Stderr = &stderr
@@ -180,7 +182,7 @@ func (w *world) runAndKill(j job) error {
 			return last
 		})
 	}
-	storetest.Check(w.t, cmd.Start())
+	fatal.If(w.t, cmd.Start())
 	started <- cmd.Process
 	err = cmd.Wait()
 	gaveUp := j.Impatient && cmd.ProcessState.ExitCode() == cli.ExitTemporary
@@ -210,9 +212,9 @@ func (w *world) check(j job, pushed digest.Digest, succeeded bool) {
 	}
 	if j.Kind == mirror && succeeded {
 		variants, err := registry.Variants(w.t.Context(), w.direct, j.Store.Tag)
-		storetest.Check(w.t, err)
+		fatal.If(w.t, err)
 		_, err = registry.Verify(w.t.Context(), w.direct, variants[0], w.keys)
-		storetest.Check(w.t, err)
+		fatal.If(w.t, err)
 	}
 }
 
@@ -230,7 +232,7 @@ func (w *world) checkHost(j job, succeeded bool) {
 	var now digest.Digest
 	lease, err := j.cache().Acquire(w.t.Context(), j.Store, cache.Options{Offline: true})
 	if !errors.Is(err, cache.ErrNotCached) {
-		storetest.Check(w.t, err)
+		fatal.If(w.t, err)
 		now = digest.Digest(lease.Digest)
 		w.requireRight(lease)
 	}

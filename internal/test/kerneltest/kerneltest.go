@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 )
 
@@ -28,8 +30,6 @@ func Load(t testing.TB) *kernel.Kernel {
 		t.Skip("no guest kernel: there is no apt here, and SBX_KERNEL is not set")
 	}
 	k, err := Find(t.Context())
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	return k
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -29,7 +31,7 @@ func Restore(t testing.TB, template snapshotfmt.Bundle) *Sandbox {
 			return nil
 		}
 		data, err := os.ReadFile(path)
-		check(t, err)
+		fatal.If(t, err)
 		return data
 	}
 	s := &Sandbox{read(template.Memory), read(template.Scratch), read(template.VMState), read(template.Project), template, nil}
@@ -53,19 +55,19 @@ func (s *Sandbox) Save(t testing.TB) Saved {
 	saved := Saved{Bundle: snapshotfmt.BundleIn(dir, s.template.Config), Pages: filepath.Join(dir, "pages")}
 	if saved.Rootfs = s.template.Rootfs; s.Project != nil {
 		saved.Project = filepath.Join(dir, snapshotfmt.FileProject)
-		check(t, os.WriteFile(saved.Project, s.Project, 0o600))
+		fatal.If(t, os.WriteFile(saved.Project, s.Project, 0o600))
 	}
 	for path, data := range map[string][]byte{saved.Memory: s.Memory, saved.Scratch: s.Scratch, saved.VMState: s.VMState} {
-		check(t, os.WriteFile(path, data, 0o600))
+		fatal.If(t, os.WriteFile(path, data, 0o600))
 	}
 	pages, err := os.Create(saved.Pages)
-	check(t, err)
+	fatal.If(t, err)
 	defer pages.Close()
 	offset := int64(0)
 	for page := range slices.Chunk(s.Memory, snapshotfmt.PageSize) {
 		if !bytes.HasPrefix(s.restored[offset:], page) {
 			_, err := pages.WriteAt(page, offset)
-			check(t, err)
+			fatal.If(t, err)
 			saved.Changed = append(saved.Changed, sparse.Range{Offset: offset, Length: snapshotfmt.PageSize})
 		}
 		offset += snapshotfmt.PageSize

@@ -5,13 +5,13 @@ package snapshottest
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"encoding/binary"
-	"io"
 	"math/rand/v2"
 	"os"
 	"testing"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 
 	"github.com/opencontainers/go-digest"
 
@@ -59,11 +59,11 @@ func New(t testing.TB, opts Options) *Template {
 	if opts.Base != nil {
 		out.Store = opts.Base.Store
 		base, err := opts.Base.Open(t).LoadBase(t.Context())
-		check(t, err)
+		fatal.If(t, err)
 		packOpts.Base = base
 	}
 	packed, err := snapshotfmt.Pack(t.Context(), out.Bundle, out.Store, packOpts)
-	check(t, err)
+	fatal.If(t, err)
 	out.Manifest, out.Digest, out.Stats = packed.Manifest, packed.Digest, packed.Stats
 	out.Store.Traffic()
 	return out
@@ -73,23 +73,8 @@ func New(t testing.TB, opts Options) *Template {
 func (tpl *Template) Open(t testing.TB) *snapshotfmt.Template {
 	t.Helper()
 	opened, err := snapshotfmt.Open(t.Context(), tpl.Store, tpl.Manifest)
-	check(t, err)
+	fatal.If(t, err)
 	return opened
-}
-
-// CopyBlobs gives sink every blob of the template.
-func (tpl *Template) CopyBlobs(ctx context.Context, sink snapshotfmt.Sink) error {
-	manifest, err := snapshotfmt.ParseManifest(tpl.Manifest)
-	if err != nil {
-		return err
-	}
-	for _, desc := range manifest.Blobs() {
-		open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(tpl.Store.Get(desc.Digest))), nil }
-		if err := sink.PutBlob(ctx, desc, open); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // NewBundle makes only the files. A quarter each of the memory is the same as
@@ -114,10 +99,10 @@ func NewBundle(t testing.TB, opts Options) *snapshotfmt.Bundle {
 	copy(scratch[1024:], Noise(opts.Seed, 3, 6000))
 
 	bundle := snapshotfmt.BundleIn(t.TempDir(), config)
-	check(t, os.WriteFile(bundle.Rootfs, rootfs, 0o644))
-	check(t, os.WriteFile(bundle.Memory, memory, 0o644))
-	check(t, os.WriteFile(bundle.Scratch, scratch, 0o644))
-	check(t, os.WriteFile(bundle.VMState, Noise(opts.Seed, 4, 5000), 0o644))
+	fatal.If(t, os.WriteFile(bundle.Rootfs, rootfs, 0o644))
+	fatal.If(t, os.WriteFile(bundle.Memory, memory, 0o644))
+	fatal.If(t, os.WriteFile(bundle.Scratch, scratch, 0o644))
+	fatal.If(t, os.WriteFile(bundle.VMState, Noise(opts.Seed, 4, 5000), 0o644))
 	return bundle
 }
 
@@ -139,18 +124,11 @@ func RequireSameFiles(t testing.TB, got, want *snapshotfmt.Bundle) {
 			continue
 		}
 		a, err := os.ReadFile(got.Path(name))
-		check(t, err)
+		fatal.If(t, err)
 		b, err := os.ReadFile(want.Path(name))
-		check(t, err)
+		fatal.If(t, err)
 		if !bytes.Equal(a, b) {
 			t.Fatalf("%s differs from %s", got.Path(name), want.Path(name))
 		}
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
@@ -45,9 +47,9 @@ func NewDisk(t testing.TB, size int64) Disk {
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getgid(), Size: 1}},
 	}
 	stdin, err := holder.StdinPipe()
-	Check(t, err)
+	fatal.If(t, err)
 	stdout, err := holder.StdoutPipe()
-	Check(t, err)
+	fatal.If(t, err)
 	if err = holder.Start(); err == nil {
 		t.Cleanup(func() {
 			stdin.Close()
@@ -65,11 +67,11 @@ func NewDisk(t testing.TB, size int64) Disk {
 // Fill leaves only so many bytes free, until empty is called.
 func (d Disk) Fill(t testing.TB, free int64) (empty func()) {
 	var stat unix.Statfs_t
-	Check(t, unix.Statfs(d.Dir, &stat))
+	fatal.If(t, unix.Statfs(d.Dir, &stat))
 	filler, err := os.Create(filepath.Join(d.Dir, "filler"))
-	Check(t, err)
+	fatal.If(t, err)
 	defer filler.Close()
-	Check(t, unix.Fallocate(int(filler.Fd()), 0, 0, max(1, int64(stat.Bavail)*stat.Bsize-free)))
+	fatal.If(t, unix.Fallocate(int(filler.Fd()), 0, 0, max(1, int64(stat.Bavail)*stat.Bsize-free)))
 	// Removing it is not enough while another test's new process still has it open.
-	return func() { Check(t, errors.Join(os.Truncate(filler.Name(), 0), os.Remove(filler.Name()))) }
+	return func() { fatal.If(t, errors.Join(os.Truncate(filler.Name(), 0), os.Remove(filler.Name()))) }
 }

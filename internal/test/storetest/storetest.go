@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
@@ -103,9 +105,9 @@ func (p *Place) Direct(t testing.TB, name string) registry.Store {
 func Open(t testing.TB, reference string, opts registry.Options) registry.Store {
 	t.Helper()
 	ref, err := registry.ParseRef(reference)
-	Check(t, err)
+	fatal.If(t, err)
 	store, err := registry.Open(t.Context(), ref, opts)
-	Check(t, err)
+	fatal.If(t, err)
 	return store
 }
 
@@ -113,12 +115,12 @@ func Open(t testing.TB, reference string, opts registry.Options) registry.Store 
 func Fill(t testing.TB, store registry.Store, tpl *snapshottest.Template) {
 	t.Helper()
 	m, err := snapshotfmt.ParseManifest(tpl.Manifest)
-	Check(t, err)
+	fatal.If(t, err)
 	for _, desc := range m.Blobs() {
 		if _, err := store.StatBlob(t.Context(), desc.Digest); err == nil {
 			continue
 		}
-		Check(t, store.PutBlob(t.Context(), desc, func() (io.ReadCloser, error) {
+		fatal.If(t, store.PutBlob(t.Context(), desc, func() (io.ReadCloser, error) {
 			return tpl.Store.ReadBlob(t.Context(), desc.Digest, 0, -1)
 		}))
 	}
@@ -129,7 +131,7 @@ func Fill(t testing.TB, store registry.Store, tpl *snapshottest.Template) {
 func RequireWhole(t testing.TB, store registry.Store) map[string]digest.Digest {
 	t.Helper()
 	entries, err := registry.List(t.Context(), store)
-	Check(t, err)
+	fatal.If(t, err)
 	tags, seen := map[string]digest.Digest{}, map[digest.Digest]bool{}
 	for _, entry := range entries {
 		if entry.Damage != "" {
@@ -139,11 +141,11 @@ func RequireWhole(t testing.TB, store registry.Store) map[string]digest.Digest {
 			tags[tag] = entry.Digest
 		}
 		variants, err := registry.Variants(t.Context(), store, string(entry.Digest))
-		Check(t, err)
+		fatal.If(t, err)
 		for _, v := range variants {
 			if v.Digest != entry.Digest { // an index embeds its members, which must also be there themselves
 				_, err := store.ReadManifest(t.Context(), string(v.Digest))
-				Check(t, err)
+				fatal.If(t, err)
 			}
 			requireBlobs(t, store, v.Manifest, seen)
 		}
@@ -155,26 +157,18 @@ func RequireWhole(t testing.TB, store registry.Store) map[string]digest.Digest {
 func requireBlobs(t testing.TB, store registry.Store, manifest []byte, seen map[digest.Digest]bool) {
 	t.Helper()
 	m, err := snapshotfmt.ParseManifest(manifest)
-	Check(t, err)
+	fatal.If(t, err)
 	for _, desc := range m.Blobs() {
 		if seen[desc.Digest] {
 			continue
 		}
 		seen[desc.Digest] = true
 		body, err := store.ReadBlob(t.Context(), desc.Digest, 0, -1)
-		Check(t, err)
+		fatal.If(t, err)
 		got, err := digest.FromReader(body)
 		body.Close()
 		if err != nil || got != desc.Digest {
 			t.Fatalf("blob %s of %s reads as %s: %v", desc.Digest, m.Digest, got, err)
 		}
-	}
-}
-
-// Check ends the test if err is not nil.
-func Check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -66,9 +68,7 @@ func BusyboxBinary(t testing.TB) (path, content string) {
 	t.Helper()
 	path = Tool(t, "busybox")
 	data, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	binary, err := elf.NewFile(bytes.NewReader(data))
 	if err != nil || slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
 		t.Skipf("%s is not a static binary: install busybox-static", path)
@@ -86,36 +86,24 @@ func Layout(t testing.TB, opts Options, layers ...Layer) string {
 	dir := t.TempDir()
 	var stored []image.Layer
 	for _, layer := range layers {
-		f, err := os.CreateTemp(dir, "layer")
-		if err == nil {
-			_, err = f.Write(layer)
-			err = cmp.Or(err, f.Close())
-		}
-		if err != nil {
-			t.Fatal(err)
-		}
-		stored = append(stored, describe(t, f.Name(), layer))
+		path := filepath.Join(dir, "layer-"+digest.FromBytes(layer).Encoded())
+		fatal.If(t, os.WriteFile(path, layer, 0o600))
+		stored = append(stored, describe(t, path, layer))
 	}
 	name := "oci:" + filepath.Join(dir, "oci") + ":latest"
 	_, err := image.Write(t.Context(), name, &image.Image{Layers: stored, Config: ocispec.Image{
 		Platform: ocispec.Platform{OS: "linux", Architecture: cmp.Or(opts.Arch, runtime.GOARCH)},
 		Config:   ocispec.ImageConfig{Env: opts.Env, User: opts.User, WorkingDir: opts.Workdir, Entrypoint: opts.Entrypoint, Cmd: opts.Cmd},
 	}})
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	return name
 }
 
 func describe(t testing.TB, path string, layer []byte) image.Layer {
 	plain, err := decompress.Reader(bytes.NewReader(layer))
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	diffID, err := digest.FromReader(plain)
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	mediaType := ocispec.MediaTypeImageLayer
 	if format := decompress.Detect(layer); format != decompress.None {
 		mediaType += "+" + string(format)

@@ -1,7 +1,6 @@
 package testserver
 
 import (
-	"bytes"
 	"io"
 	"math/rand/v2"
 	"net/http"
@@ -112,11 +111,9 @@ func alterUpload(r *http.Request) {
 	if _, name, ok := strings.Cut(r.URL.Path, "/manifests/"); ok && strings.HasPrefix(r.URL.Path, "/v2/") && !strings.Contains(name, ":") {
 		return
 	}
-	body, _ := io.ReadAll(r.Body) // a short one is a fault too
-	if len(body) > 0 {
+	if body := peekBody(r); len(body) > 0 {
 		body[len(body)/2] ^= 1
 	}
-	r.Body = io.NopCloser(bytes.NewReader(body))
 }
 
 // expire swaps the request's grant for one that the registry no longer knows.

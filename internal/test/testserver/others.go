@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // These servers are slow to install or to start, so only soak tests use them.
@@ -30,9 +32,7 @@ func freePort(t testing.TB) string {
 
 func writeConfig(t testing.TB, text string) string {
 	path := filepath.Join(t.TempDir(), "config")
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, os.WriteFile(path, []byte(text), 0o600))
 	return path
 }
 

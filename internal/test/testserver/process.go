@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // process is a server that is a child of the test.
@@ -29,9 +31,7 @@ func startProcess(t testing.TB, path string, command func(addr string) *exec.Cmd
 	for range 3 { // another test may take the port first
 		addr := FreeAddress(t)
 		p := &process{cmd: command(addr), exited: make(chan struct{})}
-		if err := p.start(logPath); err != nil {
-			t.Fatal(err)
-		}
+		fatal.If(t, p.start(logPath))
 		t.Cleanup(p.stop)
 		if p.answers("http://" + addr + path) {
 			return p, addr
@@ -90,9 +90,7 @@ func (p *process) stop() {
 // FreeAddress returns a loopback address on which nothing listens now.
 func FreeAddress(t testing.TB) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	defer listener.Close()
 	return listener.Addr().String()
 }

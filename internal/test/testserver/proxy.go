@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // ProxyOptions adjust a proxy. With none, it only counts.
@@ -56,10 +58,7 @@ type ProxyServer struct {
 
 // Proxy starts a proxy for the server at the URL upstream.
 func Proxy(t testing.TB, upstream string, options ...ProxyOptions) *ProxyServer {
-	var opts ProxyOptions
-	if len(options) > 0 {
-		opts = options[0]
-	}
+	opts := append(options, ProxyOptions{})[0]
 	p := &ProxyServer{upstream: forwarder(t, upstream), latency: opts.Latency, closing: make(chan struct{})}
 	p.close = sync.OnceFunc(func() { close(p.closing) })
 	p.up.bitsPerSecond, p.down.bitsPerSecond = opts.BitsPerSecond, opts.BitsPerSecond
@@ -110,9 +109,7 @@ func (p *ProxyServer) pass(w http.ResponseWriter, r *http.Request, upstream http
 // registries build their URLs from.
 func forwarder(t testing.TB, upstream string) http.Handler {
 	target, err := url.Parse(upstream)
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	transport := &http.Transport{MaxIdleConnsPerHost: 64, DisableCompression: true}
 	t.Cleanup(transport.CloseIdleConnections)
 	return &httputil.ReverseProxy{

@@ -3,9 +3,7 @@ package testserver
 import (
 	"fmt"
 	"net/http/httptest"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -44,22 +42,16 @@ type RegistryServer struct {
 // Registry starts a registry, or skips the test where none is installed.
 func Registry(t testing.TB, options ...RegistryOptions) *RegistryServer {
 	t.Helper()
-	var opts RegistryOptions
-	if len(options) > 0 {
-		opts = options[0]
-	}
+	opts := append(options, RegistryOptions{})[0]
 	binary, err := exec.LookPath("docker-registry")
 	if opts.Version3 {
 		binary = soakTool(t, "registry")
 	} else if err != nil {
 		t.Skip("docker-registry is not installed: run scripts/install-tools")
 	}
-	dir, config := t.TempDir(), filepath.Join(t.TempDir(), "config.yml")
+	dir := t.TempDir()
 	p, addr := startProcess(t, "/v2/", func(addr string) *exec.Cmd {
-		if err := os.WriteFile(config, []byte(registryConfig(addr, dir, opts)), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		cmd := exec.Command(binary, "serve", config)
+		cmd := exec.Command(binary, "serve", writeConfig(t, registryConfig(addr, dir, opts)))
 		cmd.Env = []string{"OTEL_TRACES_EXPORTER=none"}
 		return cmd
 	})

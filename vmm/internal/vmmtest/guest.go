@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -41,15 +43,8 @@ type Guest struct {
 // and would be syntax in a VMM's options.
 func AwkwardDir(t testing.TB) string {
 	dir := filepath.Join(t.TempDir(), `a, b=c "d" `+strings.Repeat("x", 110))
-	check(t, os.Mkdir(dir, 0o700))
+	fatal.If(t, os.Mkdir(dir, 0o700))
 	return dir
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // Launch starts a VMM for spec, to which it gives an ID, and a Dir if it has none.
@@ -62,11 +57,11 @@ func Launch(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 	g := &Guest{Spec: spec, t: t, driver: driver, ended: make(chan struct{})}
 	var files vmm.Files
 	output, outputEnd, err := os.Pipe()
-	check(t, err)
+	fatal.If(t, err)
 	files.Output = outputEnd
 	defer files.Output.Close()
 	files.Lifeline, g.lifeline, err = os.Pipe()
-	check(t, err)
+	fatal.If(t, err)
 	defer files.Lifeline.Close()
 	go func() {
 		defer close(g.ended)
@@ -80,7 +75,7 @@ func Launch(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 	})
 	g.launched = time.Now()
 	g.PID, err = driver.Launch(spec, files)
-	check(t, err)
+	fatal.If(t, err)
 	return g
 }
 
@@ -102,7 +97,7 @@ func (g *Guest) Connect() (err error) {
 func Start(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 	t.Helper()
 	g := Launch(t, driver, spec)
-	check(t, g.Connect())
+	fatal.If(t, g.Connect())
 	return g
 }
 
@@ -110,7 +105,7 @@ func Start(t testing.TB, driver vmm.Driver, spec vmm.Spec) *Guest {
 func (g *Guest) Send(request string) {
 	g.t.Helper()
 	_, err := fmt.Fprintln(g.channel, request)
-	check(g.t, err)
+	fatal.If(g.t, err)
 }
 
 // Ask makes a request and returns the reply.
@@ -119,9 +114,9 @@ func (g *Guest) Ask(request string) string {
 	defer time.AfterFunc(patience, func() { g.channel.Close() }).Stop()
 	g.Send(request)
 	line, err := g.replies.ReadString('\n')
-	check(g.t, err)
+	fatal.If(g.t, err)
 	reply, err := strconv.Unquote(strings.TrimSpace(line))
-	check(g.t, err)
+	fatal.If(g.t, err)
 	return reply
 }
 
@@ -152,6 +147,6 @@ func (g *Guest) Stop() string {
 	if g.VM != nil {
 		g.Close()
 	}
-	check(g.t, g.driver.Release(g.Spec))
+	fatal.If(g.t, g.driver.Release(g.Spec))
 	return output
 }

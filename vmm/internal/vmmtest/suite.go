@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+
 	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -30,9 +32,9 @@ func Disk(t testing.TB, name string) string {
 	t.Helper()
 	mkfs := testimage.Tool(t, "mkfs.ext4")
 	tree, image := t.TempDir(), filepath.Join(AwkwardDir(t), name)
-	check(t, os.WriteFile(filepath.Join(tree, "name"), []byte(name), 0o644))
+	fatal.If(t, os.WriteFile(filepath.Join(tree, "name"), []byte(name), 0o644))
 	run(t, mkfs, "-q", "-O", "^has_journal", "-d", tree, image, "4M")
-	check(t, os.Chmod(image, 0o600))
+	fatal.If(t, os.Chmod(image, 0o600))
 	return image
 }
 
@@ -54,7 +56,7 @@ func Initramfs(t testing.TB) *vmm.Boot {
 		run(t, "go", "build", "-o", program, "github.com/sbxkit/sbxkit/vmm/internal/vmmtest/testdata/init")
 	}
 	boot := &vmm.Boot{Kernel: k.Path, Initrd: filepath.Join(dir, "initramfs")}
-	check(t, k.WriteInitramfs(boot.Initrd, program))
+	fatal.If(t, k.WriteInitramfs(boot.Initrd, program))
 	return boot
 }
 
@@ -77,12 +79,12 @@ func Build(t testing.TB, driver vmm.Driver) Template {
 	if err := g.Snapshot(t.Context(), spec.Drives[0].Path, spec.Restore.State); err == nil {
 		t.Fatal("Snapshot replaced an existing file")
 	}
-	check(t, g.Snapshot(t.Context(), spec.Restore.Memory, spec.Restore.State))
+	fatal.If(t, g.Snapshot(t.Context(), spec.Restore.Memory, spec.Restore.State))
 	if output := g.Stop(); !strings.Contains(output, "the test guest is up") {
 		t.Errorf("the console is not in the output:\n%s", output)
 	}
-	check(t, os.RemoveAll(g.Spec.Dir))
-	check(t, os.Remove(spec.Drives[1].Path))
+	fatal.If(t, os.RemoveAll(g.Spec.Dir))
+	fatal.If(t, os.Remove(spec.Drives[1].Path))
 	return Template{driver, spec}
 }
 
@@ -133,7 +135,7 @@ func (tpl Template) testClones(t *testing.T) {
 		clones = append(clones, Launch(t, tpl.driver, tpl.Spec(t, "clone"+strconv.Itoa(i))))
 	}
 	for i, g := range clones {
-		check(t, g.Connect())
+		fatal.If(t, g.Connect())
 		g.Expect("read /kept", "warm")
 		g.Expect("write /kept used"+strconv.Itoa(i), "")
 	}
@@ -153,8 +155,8 @@ func (tpl Template) testAttach(t *testing.T) {
 			t.Errorf("Attach(%s, %s) succeeded", id, filepath.Base(path))
 		}
 	}
-	check(t, g.Attach(t.Context(), "project", project))
-	check(t, g.Attach(t.Context(), "state", state))
+	fatal.If(t, g.Attach(t.Context(), "project", project))
+	fatal.If(t, g.Attach(t.Context(), "state", state))
 	usePlaceholders(t, g, state)
 }
 
@@ -169,7 +171,7 @@ func usePlaceholders(t *testing.T, g *Guest, state string) {
 	g.Expect("write /vdd/name lasting-words", "")
 	g.Stop()
 	image, err := os.ReadFile(state)
-	check(t, err)
+	fatal.If(t, err)
 	if !strings.Contains(string(image), "lasting-words") {
 		t.Error("what the guest wrote is not in the state drive")
 	}
@@ -182,10 +184,10 @@ func usePlaceholders(t *testing.T, g *Guest, state string) {
 func (tpl Template) fingerprint(t *testing.T) (text string) {
 	for _, path := range []string{tpl.spec.Restore.Memory, tpl.spec.Restore.State, tpl.spec.Drives[0].Path} {
 		f, err := os.Open(path)
-		check(t, err)
+		fatal.If(t, err)
 		sum := crc32.NewIEEE()
 		_, err = io.Copy(sum, f)
-		check(t, errors.Join(err, f.Close()))
+		fatal.If(t, errors.Join(err, f.Close()))
 		text += fmt.Sprintf("%s %s %x\n", filepath.Base(path), attributes(t, path), sum.Sum32())
 	}
 	return text
@@ -193,6 +195,6 @@ func (tpl Template) fingerprint(t *testing.T) (text string) {
 
 func attributes(t *testing.T, path string) string {
 	var stat syscall.Stat_t
-	check(t, syscall.Stat(path, &stat))
+	fatal.If(t, syscall.Stat(path, &stat))
 	return fmt.Sprintf("%d:%d mode %o, %d links", stat.Uid, stat.Gid, stat.Mode, stat.Nlink)
 }
