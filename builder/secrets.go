@@ -37,11 +37,3 @@ func (b *build) leak(where string, err error) error {
 	}
 	return nil
 }
-
-// classifyLeak makes a secret in a Dockerfile step's layer a failed gate too.
-func classifyLeak(err error) error {
-	if _, ok := errors.AsType[*redact.LeakError](err); ok {
-		return mark(err, ErrGate)
-	}
-	return err
-}

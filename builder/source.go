@@ -14,8 +14,8 @@ import (
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile"
 	"github.com/sbxkit/sbxkit/builder/internal/sshagent"
 	"github.com/sbxkit/sbxkit/builder/recipe"
+	"github.com/sbxkit/sbxkit/internal/base/redact"
 	"github.com/sbxkit/sbxkit/internal/guest"
-	"github.com/sbxkit/sbxkit/internal/vm/boot"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
@@ -75,7 +75,10 @@ func classifySource(err error) error {
 	if errors.Is(err, dockerfile.ErrInvalid) || errors.Is(err, image.ErrPlatform) {
 		return mark(err, ErrInvalid)
 	}
-	return classifyLeak(err)
+	if _, ok := errors.AsType[*redact.LeakError](err); ok { // in a step's layer
+		return mark(err, ErrGate)
+	}
+	return err
 }
 
 func (b *build) imageCache() string { return filepath.Join(b.cacheDir, "images") }
@@ -114,8 +117,7 @@ func (b *build) planDockerfile() (err error) {
 		}
 		s.agents, options.SSH[id] = append(s.agents, lent), lent
 	}
-	options.Registry = b.stores.images
-	options.Boot = func(context.Context) (boot.Spec, error) { return b.bootSpec(), nil }
+	options.Registry, options.Boot = b.stores.images, b.bootSpec
 	options.OnFailure = func(ctx context.Context, m *machine.Machine, failed guest.Command) {
 		b.offerShell(ctx, m.Guest, failed, errors.New("the step failed"))
 	}
@@ -153,10 +155,7 @@ func (b *build) makeImage(ctx context.Context) error {
 		built, steps, err := s.plan.Run(s.ctx)
 		cached := 0
 		for _, step := range steps {
-			b.result.Steps = append(b.result.Steps, Step{
-				Line: step.Line, Instruction: b.secrets.MaskString(step.Instruction),
-				Cached: step.Cached, Reason: step.Reason, Duration: step.Duration, Size: step.Size,
-			})
+			b.result.Steps = append(b.result.Steps, Step(step))
 			if step.Cached {
 				cached++
 			}

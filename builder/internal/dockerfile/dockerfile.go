@@ -63,7 +63,7 @@ type Options struct {
 
 	// Boot describes the VM of a RUN step, but for its directory, drives and
 	// network. It is called only when a step has to run.
-	Boot func(context.Context) (boot.Spec, error)
+	Boot func() boot.Spec
 	// Network is what RUN and ADD can reach.
 	Network     egress.Config
 	StepTimeout time.Duration

@@ -53,10 +53,7 @@ func (b *Build) runJob(ctx context.Context, j job, layer io.Writer) error {
 type vmRunner struct{ Options }
 
 func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
-	spec, err := r.Boot(ctx)
-	if err != nil {
-		return err
-	}
+	spec := r.Boot()
 	spec.Step, spec.Dir, spec.Rootfs, spec.Project, spec.State = true, j.dir, j.rootfs, j.project, j.state
 	if spec.Network = r.Network; j.offline {
 		spec.Network.Policy = egress.Policy{}
