@@ -24,7 +24,7 @@ const (
 	mendTime = time.Minute
 )
 
-var errFilling = errors.New("it was filling the disk")
+var errFilling = errors.New("it was filling that disk")
 
 // yield ends a sandbox that nobody has claimed.
 func (s *supervisor) yield(reply answer) {
@@ -140,8 +140,8 @@ func (g *diskGuard) look() (time.Duration, error) {
 		g.from = held
 	}
 	if taken := held - g.from; growing && taken > max(free, smallGrowth) {
-		return 0, fmt.Errorf("%w that holds %s, which other sandboxes need: it took %s and left %s: free some space, or use a larger disk",
-			errFilling, g.dir, units.FormatSize(taken), units.FormatSize(free))
+		return 0, fmt.Errorf("no space is left on the disk that holds %s for this sandbox: %w (it took %s, and left others %s): free some, or use a larger disk",
+			g.dir, errFilling, units.FormatSize(taken), units.FormatSize(free))
 	}
 	return max(shortestLook, time.Duration(min(float64(free)/float64(fastestWrite), 60)*float64(time.Second))), nil
 }
