@@ -28,16 +28,17 @@ type Members struct {
 	uses          map[string]Use
 	// reports counts the members that have been given each template.
 	reports map[string]int
-	// lastHeard is of any node. Silence is measured against it, so that the API
-	// server's absence makes none of them silent.
-	lastHeard time.Time
+	// listened is the clock of silence. It runs only while the API server is known
+	// to be there, so that an outage makes no node silent, then or afterwards.
+	listened time.Duration
+	lastNews time.Time
 }
 
 // seat is a member, and what this process has sent it since it last published.
 type seat struct {
 	*Member
 	profile      unique.Handle[string]
-	heard        time.Time
+	heard        time.Duration
 	suspectUntil time.Time
 	free         int64
 	taken        map[string]int
@@ -61,7 +62,7 @@ func (m *Members) set(name string, member *Member) {
 	var next *seat
 	if member != nil {
 		profile, _ := json.Marshal([]any{member.Profile, member.AllowEmulated, member.AllowOtherHost}) // it came from JSON
-		next = &seat{Member: member, profile: unique.Make(string(profile)), heard: time.Now(), free: member.Room.Memory}
+		next = &seat{Member: member, profile: unique.Make(string(profile)), free: member.Room.Memory}
 	}
 	tag := Tag(name)
 	m.mu.Lock()
@@ -78,7 +79,7 @@ func (m *Members) set(name string, member *Member) {
 	if next == nil {
 		return
 	}
-	m.byTag[tag], m.lastHeard = next, next.heard
+	m.byTag[tag], next.heard = next, m.listen()
 	if m.count(next, 1); next.Draining {
 		return
 	}
@@ -153,7 +154,19 @@ func (m *Members) Suspect(name string) {
 	}
 }
 
-// Silent reports whether a node has not been heard of for SilentAfter, while others have.
+func (m *Members) listen() time.Duration {
+	m.listened, m.lastNews = m.listened+min(time.Since(m.lastNews), RenewInterval), time.Now()
+	return m.listened
+}
+
+// Connected says that the API server is there now, though no node may have news.
+func (m *Members) Connected() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.listen()
+}
+
+// Silent reports whether a node has not been heard of for SilentAfter, though it could have been.
 func (m *Members) Silent(name string) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -161,7 +174,7 @@ func (m *Members) Silent(name string) bool {
 	return s == nil || m.silent(s)
 }
 
-func (m *Members) silent(s *seat) bool { return m.lastHeard.Sub(s.heard) > SilentAfter }
+func (m *Members) silent(s *seat) bool { return m.listened-s.heard > SilentAfter }
 
 // seats is a set whose members can be drawn at random.
 type seats struct {

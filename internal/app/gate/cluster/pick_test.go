@@ -107,6 +107,11 @@ func TestNodesThatSeemFullOrLostComeLast(t *testing.T) {
 		time.Sleep(time.Hour) // as with no API server
 		assertPicks(t, members, base, "big")
 		put(f.Members, "small", member("small", 9, 0))
+		assertPicks(t, members, base, "big")
+		for range 3 {
+			time.Sleep(cluster.RenewInterval)
+			put(f.Members, "small", member("small", 9, 0))
+		}
 		assertPicks(t, members, base, "small")
 		if !members.Silent("big") || members.Silent("small") {
 			t.Error("the wrong node is silent")

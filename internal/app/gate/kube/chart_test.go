@@ -85,6 +85,15 @@ func (f fleet) testSecrets(t *testing.T) {
 
 func (f fleet) testUpgrade(t *testing.T) {
 	before, dir := fmt.Sprint(files(f.Secrets(clustertest.Node)), files(f.Secrets(clustertest.Gateway))), t.TempDir()
+	settings := func() (cacheSize int64, trusted string) {
+		var files struct{ Data map[string]string }
+		f.Do(http.MethodGet, clustertest.Core+"configmaps/sbxkit", "", &files)
+		must(0, os.WriteFile(dir+"/config.yaml", []byte(files.Data["config.yaml"]), 0o600))
+		return must(config.Load(must(home.Find(dir)))).CacheSize, files.Data["trusted.pub"]
+	}
+	if size, trusted := settings(); size != config.Default().CacheSize || trusted != "" {
+		t.Errorf("the default settings are %d and %q", size, trusted)
+	}
 	public := must(must(sign.GenerateKey()).Public().Encode())
 	must(0, os.WriteFile(dir+"/values.yaml", fmt.Appendf(nil, `
 store: {ref: "s3://bucket/a: b"}
@@ -106,10 +115,7 @@ gateway: {tlsSecret: public}
 			t.Errorf("no %s, or too little grace: %+v", arg, node)
 		}
 	}
-	var settings struct{ Data map[string]string }
-	f.Do(http.MethodGet, clustertest.Core+"configmaps/sbxkit", "", &settings)
-	must(0, os.WriteFile(dir+"/config.yaml", []byte(settings.Data["config.yaml"]), 0o600))
-	if loaded := must(config.Load(must(home.Find(dir)))); loaded.CacheSize != 200<<30 || settings.Data["trusted.pub"] != string(public) {
-		t.Errorf("the settings are %q", settings.Data)
+	if size, trusted := settings(); size != 200<<30 || trusted != string(public) {
+		t.Errorf("the settings are %d and %q", size, trusted)
 	}
 }

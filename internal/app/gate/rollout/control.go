@@ -44,6 +44,7 @@ func Control(ctx context.Context, config Config) {
 		c.templates.Notify(c.changed)
 		c.assignments.Notify(c.changed)
 		for failing := false; ctx.Err() == nil; {
+			c.Members.Connected() // or the lease would have run out
 			members := c.Members.All()
 			err := c.pass(ctx, members)
 			if err != nil && !failing && ctx.Err() == nil && !errors.Is(err, errkind.ErrConflict) {
@@ -60,6 +61,7 @@ func Control(ctx context.Context, config Config) {
 			case <-ctx.Done():
 			case <-c.changed:
 			case <-c.Members.Changed:
+			case <-time.After(cluster.RenewInterval): // for when every node is silent
 			}
 		}
 	})

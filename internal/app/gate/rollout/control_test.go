@@ -268,6 +268,25 @@ func TestAStoreInTroubleIsNotAskedByEveryNode(t *testing.T) {
 	})
 }
 
+func TestAnOutageOfTheAPIServerOnlyDelaysARollout(t *testing.T) {
+	inWorld(t, 10, func(w *world) {
+		w.expect("app", "Found Serving Complete v1=10")
+		w.push("app@v2")
+		time.Sleep(90 * time.Second)
+		w.SetDown(true)
+		time.Sleep(time.Hour)
+		w.SetDown(false)
+		w.expect("app", "Found Serving Complete v2=10")
+		if _, crowds := w.trials("app@v2"); slices.Max(crowds) != 1 || len(w.Events()) != 7 {
+			t.Errorf("nodes at it at once: %v; the events are %+v", crowds, w.Events())
+		}
+		for _, stop := range w.stopNode {
+			stop()
+		}
+		w.expect("app", "Found Silent Silent Silent:10")
+	})
+}
+
 func TestABadTemplateSaysWhyAndDisturbsNoOther(t *testing.T) {
 	inWorld(t, 4, func(w *world) {
 		w.set(func() {
