@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [soak]
+  build-tags: [soak, fleet]
 linters:
   default: standard
   enable:

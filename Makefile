@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 # What imports Kubernetes is compiled once: not again with -race, nor for arm64.
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$ -e /kube$$ -e /sbxgate$$)
 
-.PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fuzz soak soak-host soak-race soak-lab bench bench-driver
+.PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fleet fuzz soak soak-host soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
@@ -34,7 +34,7 @@ images: tools
 	scripts/released
 
 lint: tools
-	go vet -tags soak ./...
+	go vet -tags soak,fleet ./...
 	golangci-lint run
 	scripts/check-api
 	scripts/check-sdk-tests
@@ -58,6 +58,12 @@ lab lab-core: tools build
 	[ $@ = lab-core ] || scripts/test-captures || [ $$? = 77 ]
 	go test -c -o bin/e2e.test ./e2e
 	cd e2e && SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/e2e.test -test.v -test.timeout 1h -test.run '$(LAB_TESTS)' || [ $$? = 77 ]
+
+# Three nodes and two gateways, beside a real API server. SCENARIO=drain runs one.
+fleet: build
+	scripts/install-tools fleet
+	scripts/sdks
+	SBX_TEST_BIN=$(CURDIR)/bin go test -tags fleet -run '^TestFleet$$/$(SCENARIO)' -count=1 -timeout 1h -v ./e2e
 
 FUZZTIME = 30s
 fuzz: tools

@@ -43,7 +43,13 @@ func save(b *testing.B, args ...string) (saved host.Snapshot) {
 // compareWithZstd pauses a sandbox to a store. Peers store what the pause keeps on the host.
 func compareWithZstd(b *testing.B, what, id, ref string, target float64) host.Snapshot {
 	saved := save(b, "pause", id, "--push", ref)
-	c, err := capture.Read(filepath.Join(benchHome, "data", "paused", id))
+	compareSizes(b, what, saved.Stored, "`zstd -3` of its changed pages and blocks", zstdOfChanges(b, filepath.Join(benchHome, "data", "paused", id)), target)
+	return saved
+}
+
+// zstdOfChanges takes the directory of a paused sandbox.
+func zstdOfChanges(b *testing.B, dir string) int64 {
+	c, err := capture.Read(dir)
 	check(b, err)
 	changed, err := os.Create(filepath.Join(b.TempDir(), "changed"))
 	check(b, err)
@@ -71,13 +77,14 @@ func compareWithZstd(b *testing.B, what, id, ref string, target float64) host.Sn
 	}
 	peer, err := strconv.ParseInt(shell(b, `zstd -3 -c "$1" | wc -c`, changed.Name()), 10, 64)
 	check(b, err)
-	compareSizes(b, what, saved.Stored, "`zstd -3` of its changed pages and blocks", peer, target)
-	return saved
+	return peer
 }
+
+const readAndWrite = "tar -c /usr 2>/dev/null | head -c 200M | tail -c 1 >/dev/null; head -c 20M /dev/urandom >/written; sync"
 
 func BenchmarkSnapshotBytes(b *testing.B) {
 	ref, store := shipped(b, "terminal"), "file://"+b.TempDir()+"/terminal"
-	id := working(b, ref, "tar -c /usr 2>/dev/null | head -c 200M | tail -c 1 >/dev/null; head -c 20M /dev/urandom >/written; sync")
+	id := working(b, ref, readAndWrite)
 	pushed := compareWithZstd(b, "Stored, after reading 200 MiB of the image and writing 20 MiB", id, store+":paused", 0.25)
 
 	other := b.TempDir()

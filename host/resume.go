@@ -149,7 +149,7 @@ func (h *Host) resumeStored(ctx context.Context, ref string, spec launch.Spec) (
 				return nil, errkind.Mark(fmt.Errorf("sandbox %s is paused on this host with work that the stored one lacks: resume it by its id, or stop it first", was.ID), ErrConflict)
 			}
 		}
-		spec.Resume = was.ID
+		spec.Resume, spec.Authorities = was.ID, capture.AuthoritiesOf(ctx)
 		s, err := h.restore(context.WithoutCancel(ctx), lease, driver, spec)
 		if err != nil {
 			return nil, err

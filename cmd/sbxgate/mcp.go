@@ -35,7 +35,7 @@ client goes.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			ctx := cmd.Context()
-			options.Logf, user.Limits.Memory = cli.Logf(cmd), math.MaxInt64
+			options.Logf, options.Supervisor, user.Limits.Memory = cli.Logf(cmd), supervisor(), math.MaxInt64
 			node := &local.Node{Log: logging.New(options.Logf)}
 			if node.Dirs, err = home.Find(""); err != nil {
 				return err

@@ -6,11 +6,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -64,78 +67,107 @@ func Keys(dirs home.Dirs) tenant.Keys { return tenant.Keys{Dir: filepath.Join(Di
 
 type gateway struct {
 	Config
+	door    *door
 	keys    tenant.Keys
-	service *service.Service
-	pools   *daemon.Pools // or nil
 	router  *api.Router
 	metrics *prometheus.Registry
+	// https says that callers use TLS.
+	https bool
+	// service is nil where other machines have the sandboxes. pools may be nil.
+	service *service.Service
+	pools   func() []host.PoolStatus
+
+	// ctx lasts until close.
+	ctx        context.Context
+	cancel     context.CancelFunc
+	background sync.WaitGroup
+	closers    []func()
+	// unready fails the probe of a process that is stopping.
+	unready atomic.Bool
+}
+
+// open takes the gateway's address and directory. The caller closes the result, also after an error.
+func open(ctx context.Context, config Config, keys tenant.Keys) (g *gateway, err error) {
+	g = &gateway{Config: config, keys: keys, metrics: prometheus.NewRegistry()}
+	g.https = g.TLSCert != "" || g.Insecure // the second is for a proxy that has TLS
+	g.ctx, g.cancel = context.WithCancel(ctx)
+	if g.door, err = listen(config); err != nil {
+		return g, err
+	}
+	g.closeLater(g.door)
+	if g.Domain == "" {
+		g.Domain = fmt.Sprint("localhost:", g.door.Addr().(*net.TCPAddr).Port)
+	}
+	if err := os.MkdirAll(g.keys.Dir, 0o700); err != nil {
+		return g, err
+	}
+	lock, err := flock.Open(Dir(g.Dirs), flock.TryExclusive)
+	if errors.Is(err, flock.ErrHeld) {
+		return g, fmt.Errorf("another gateway serves %s: stop it, or set SBX_HOME to another directory", Dir(g.Dirs))
+	} else if err != nil {
+		return g, err
+	}
+	g.closeLater(lock)
+	audit, err := openAudit(config)
+	if err != nil {
+		return g, err
+	}
+	g.closeLater(audit)
+	g.router = api.NewRouter(g.keys, slog.New(slog.NewJSONHandler(audit, nil)), g.metrics)
+	return g, nil
+}
+
+func (g *gateway) closeLater(c io.Closer) { g.closers = append(g.closers, func() { c.Close() }) }
+
+func (g *gateway) close() {
+	g.cancel()
+	g.background.Wait()
+	for _, closer := range slices.Backward(g.closers) {
+		closer()
+	}
 }
 
 // Run serves until ctx ends. Its sandboxes run on, for the next gateway to serve.
 func Run(ctx context.Context, config Config) error {
-	g := &gateway{Config: config, keys: Keys(config.Dirs), metrics: prometheus.NewRegistry()}
-	door, err := listen(config)
+	g, err := open(ctx, config, Keys(config.Dirs))
+	defer g.close()
 	if err != nil {
 		return err
 	}
-	defer door.Close()
-	if g.Domain == "" {
-		g.Domain = fmt.Sprint("localhost:", door.Addr().(*net.TCPAddr).Port)
-	}
-	if err := os.MkdirAll(g.keys.Dir, 0o700); err != nil {
-		return err
-	}
-	lock, err := flock.Open(Dir(g.Dirs), flock.TryExclusive)
-	if errors.Is(err, flock.ErrHeld) {
-		return fmt.Errorf("another gateway serves %s: stop it, or set SBX_HOME to another directory", Dir(g.Dirs))
-	} else if err != nil {
-		return err
-	}
-	defer lock.Close()
-	audit, err := openAudit(config)
-	if err != nil {
-		return err
-	}
-	defer audit.Close()
-
-	node := &local.Node{Host: g.Host, Dirs: g.Dirs, Kernel: g.Kernel, Log: g.Log}
-	if g.Wanted != nil {
-		if node.Pools, err = daemon.Follow(daemon.Config{Host: g.Host, Wanted: g.Wanted, Log: g.Log}); err != nil {
+	node, settings := g.machine(g.Host), g.settings()
+	if settings.Node = node; g.Wanted != nil {
+		pools, err := daemon.Follow(daemon.Config{Host: g.Host, Wanted: g.Wanted, Log: g.Log})
+		if err != nil {
 			return err
 		}
-		g.pools = node.Pools
-		defer g.pools.Close()
+		node.Pools, g.pools, g.closers = pools, pools.Statuses, append(g.closers, pools.Close)
+		settings.Shared = func(name string) (string, bool) { return local.Shared(pools.Refs(), name) }
 	}
-	g.service, err = service.Open(ctx, service.Config{
-		Node: node, Dir: Dir(g.Dirs), Allow: g.Allow, Store: g.Store, Shared: node.Shared, PrivatePorts: g.PrivatePorts, Log: g.Log,
-	})
-	if err != nil {
+	if g.service, err = service.Open(ctx, settings); err != nil {
 		return err
 	}
-	g.router = api.NewRouter(g.keys, slog.New(slog.NewJSONHandler(audit, nil)), g.metrics)
-
-	ctx, stop := context.WithCancel(ctx)
-	var background sync.WaitGroup
-	defer background.Wait()
-	defer stop()
-	if err := g.mount(ctx); err != nil {
-		return err
-	}
-	g.mountMCP()
-	building := builds.Open(ctx, builds.Config{
-		Service: g.service, Host: g.Host, Forget: node.Untag, Keys: g.keys, Dirs: g.Dirs, VMM: g.VMM, Kernel: g.Kernel, Log: g.Log,
-	})
-	building.Mount(g.router)
-	background.Go(building.Wait)
-	background.Go(func() { g.cleanUpLoop(ctx) })
-	return g.serve(ctx, door)
+	g.mount(builds.Config{Pull: g.Host.Pull, Forget: node.Untag})
+	return g.serve(g.router)
 }
 
-// mount adds each protocol's routes. ctx ends when the gateway does.
-func (g *gateway) mount(ctx context.Context) error {
+func (g *gateway) machine(h *host.Host) *local.Node {
+	return &local.Node{Host: h, Dirs: g.Dirs, Kernel: g.Kernel, Log: g.Log}
+}
+
+func (g *gateway) settings() service.Config {
+	return service.Config{Dir: Dir(g.Dirs), Allow: g.Allow, Store: g.Store, PrivatePorts: g.PrivatePorts, Log: g.Log}
+}
+
+// mount adds each protocol's routes to the service.
+func (g *gateway) mount(b builds.Config) {
 	control.Mount(g.router, g.service, g.Domain)
-	envd.Mount(ctx, g.router, g.service, g.PrivatePorts)
-	return nil
+	envd.Mount(g.ctx, g.router, g.service, g.PrivatePorts)
+	g.mountMCP()
+	b.Service, b.Keys, b.Dirs, b.VMM, b.Kernel, b.Log = g.service, g.keys, g.Dirs, g.VMM, g.Kernel, g.Log
+	building := builds.Open(g.ctx, b)
+	building.Mount(g.router)
+	g.background.Go(building.Wait)
+	g.background.Go(func() { g.cleanUpLoop(g.ctx) })
 }
 
 func (g *gateway) cleanUpLoop(ctx context.Context) {

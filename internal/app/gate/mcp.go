@@ -29,7 +29,7 @@ func (g *gateway) mountMCP() {
 
 func (g *gateway) portURL(_ context.Context, box service.Sandbox, port int) (mcp.Exposed, error) {
 	scheme := "http"
-	if g.TLSCert != "" || g.Insecure { // the second is for a proxy that has TLS
+	if g.https {
 		scheme = "https"
 	}
 	exposed := mcp.Exposed{URL: fmt.Sprintf("%s://%d-%s.%s", scheme, port, box.ID, g.Domain)}

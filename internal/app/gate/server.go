@@ -83,7 +83,8 @@ func (g *gateway) newServer(h http.Handler) *http.Server {
 	}
 }
 
-func (g *gateway) serve(ctx context.Context, d *door) error {
+func (g *gateway) serve(handler http.Handler) error {
+	ctx, d := g.ctx, g.door
 	failed := make(chan error, 2)
 	if g.StatusAddress != "" {
 		listener, err := net.Listen("tcp", g.StatusAddress)
@@ -95,7 +96,7 @@ func (g *gateway) serve(ctx context.Context, d *door) error {
 		go func() { failed <- status.Serve(listener) }()
 		g.Log.Info(fmt.Sprintf("status on http://%s", listener.Addr()))
 	}
-	server := g.newServer(g.router)
+	server := g.newServer(handler)
 	server.TLSConfig, server.ConnState = d.tls, newWaiting(maxWaiting).track
 	url, run := "http://"+d.Addr().String(), func() error { return server.Serve(d) }
 	if d.tls != nil {

@@ -10,11 +10,19 @@ import (
 
 // statusRoutes have an address of their own, since they name every tenant.
 func (g *gateway) statusRoutes() http.Handler {
-	g.metrics.MustRegister(collectors.NewGoCollector(), prometheus.CollectorFunc(g.collectUses), prometheus.CollectorFunc(g.collectPools), prometheus.CollectorFunc(g.collectRoom))
+	g.metrics.MustRegister(collectors.NewGoCollector())
 	mux := http.NewServeMux()
+	if g.service != nil {
+		g.metrics.MustRegister(prometheus.CollectorFunc(g.collectUses), prometheus.CollectorFunc(g.collectPools), prometheus.CollectorFunc(g.collectRoom))
+		mux.HandleFunc("GET /room", g.showRoom)
+	}
 	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
-	mux.HandleFunc("GET /room", g.showRoom)
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if g.unready.Load() {
+			http.Error(w, "stopping", http.StatusServiceUnavailable)
+		}
+	})
 	return mux
 }
 
@@ -31,7 +39,7 @@ func (g *gateway) collectPools(out chan<- prometheus.Metric) {
 	if g.pools == nil {
 		return
 	}
-	for _, pool := range g.pools.Statuses() {
+	for _, pool := range g.pools() {
 		out <- prometheus.MustNewConstMetric(idleMetric, prometheus.GaugeValue, float64(pool.Idle), pool.Template)
 		out <- prometheus.MustNewConstMetric(hitsMetric, prometheus.CounterValue, float64(pool.Hits), pool.Template)
 		out <- prometheus.MustNewConstMetric(missesMetric, prometheus.CounterValue, float64(pool.Misses), pool.Template)

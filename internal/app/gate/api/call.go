@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -77,6 +78,7 @@ func Note(ctx context.Context, key, value string) { callOf(ctx).note(key, value)
 func (c *call) note(key, value string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.notes = slices.DeleteFunc(c.notes, func(old slog.Attr) bool { return old.Key == key })
 	c.notes = append(c.notes, slog.String(key, fmt.Sprintf("%.2000s", value)))
 }
 

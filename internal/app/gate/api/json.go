@@ -28,7 +28,12 @@ func Decode(w http.ResponseWriter, r *http.Request, v any) error {
 		return &http.MaxBytesError{Limit: MaxBody}
 	}
 	defer ReadWithin(w, BodyTimeout)()
-	data, err := io.ReadAll(transform.NewReader(http.MaxBytesReader(w, r.Body, MaxBody), unicode.BOMOverride(transform.Nop)))
+	return DecodeFrom(http.MaxBytesReader(w, r.Body, MaxBody), v)
+}
+
+// DecodeFrom is Decode for a body that is bounded already.
+func DecodeFrom(body io.Reader, v any) error {
+	data, err := io.ReadAll(transform.NewReader(body, unicode.BOMOverride(transform.Nop)))
 	if err != nil {
 		return BodyError(err)
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
 const (
@@ -32,7 +33,10 @@ const (
 // Config is what the operator decides.
 type Config struct {
 	Service *service.Service
-	Host    *host.Host
+	// Pull is as at host.Host.
+	Pull func(ctx context.Context, ref string) (*host.Template, error)
+	// Signer, if set, signs the templates.
+	Signer *sign.PrivateKey
 	// Forget deletes a template from its store.
 	Forget func(ctx context.Context, ref string) error
 	Keys   tenant.Keys

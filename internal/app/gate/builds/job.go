@@ -166,7 +166,7 @@ func (j *job) fetchBase(ctx context.Context) (string, error) {
 		return dir, err
 	}
 	j.build.logf("from the template %s", j.spec.FromTemplate)
-	parent, err := j.Host.Pull(ctx, j.template.Ref)
+	parent, err := j.Pull(ctx, j.template.Ref)
 	if err != nil {
 		return "", err
 	}
@@ -216,7 +216,7 @@ func (j *job) options(base string) (o builder.Options, err error) {
 		return o, err
 	}
 	o = builder.Options{
-		From: "oci:" + base, CacheDir: cache, NoCache: j.spec.Force, NoBase: true, VMM: j.VMM, Kernel: j.Kernel, Log: &progress{job: j},
+		From: "oci:" + base, CacheDir: cache, NoCache: j.spec.Force, NoBase: true, VMM: j.VMM, Kernel: j.Kernel, Signer: j.Signer, Log: &progress{job: j},
 		// An image's triggers could name a path of the host's, or another image.
 		BuildArgs: map[string]string{"BUILDKIT_DISABLE_ONBUILD": "true", newlineArg: "\n"},
 		Recipe: &recipe.Recipe{

@@ -27,11 +27,10 @@ type call struct {
 // Mount adds the routes. Guests' ports are named below domain.
 func Mount(router *api.Router, sandboxes *service.Service, domain string) {
 	s := &server{sandboxes, domain}
+	MountLists(router, sandboxes.List)
 	for pattern, handle := range map[string]func(call) error{
 		"POST /sandboxes":                      s.create,
 		"POST /v2/sandboxes":                   s.create,
-		"GET /sandboxes":                       s.listRunning,
-		"GET /v2/sandboxes":                    s.list,
 		"GET /sandboxes/metrics":               s.latestMetrics,
 		"GET /sandboxes/{sandbox}":             s.describe,
 		"DELETE /sandboxes/{sandbox}":          s.kill,

@@ -2,6 +2,7 @@ package control
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -10,10 +11,22 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/app/gate/api"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
+	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 )
 
 const maxPage = 100
+
+// Lister returns all of a tenant's sandboxes. They need no Guest.
+type Lister func(context.Context, *tenant.Tenant) ([]service.Sandbox, error)
+
+// MountLists adds only the routes that list sandboxes.
+func MountLists(router *api.Router, all Lister) {
+	for pattern, handle := range map[string]func(call) error{"GET /sandboxes": all.listRunning, "GET /v2/sandboxes": all.list} {
+		router.Keyed(pattern, func(w http.ResponseWriter, r *http.Request, t *tenant.Tenant) error { return handle(call{r, w, t, ""}) })
+	}
+}
 
 // filter chooses among a tenant's sandboxes.
 type filter struct {
@@ -67,12 +80,12 @@ func (f filter) match(box service.Sandbox) bool {
 		(f.template == "" || f.template == box.TemplateID || f.template == box.Template)
 }
 
-func (s *server) find(c call, query url.Values) ([]listed, error) {
+func (l Lister) find(c call, query url.Values) ([]listed, error) {
 	f, err := parseFilter(query)
 	if err != nil {
 		return nil, err
 	}
-	all, err := s.service.List(c.Context(), c.tenant)
+	all, err := l(c.Context(), c.tenant)
 	found := []listed{}
 	for _, box := range all {
 		if f.match(box) {
@@ -82,16 +95,16 @@ func (s *server) find(c call, query url.Values) ([]listed, error) {
 	return found, err
 }
 
-func (s *server) list(c call) error {
-	found, err := s.find(c, c.URL.Query())
+func (l Lister) list(c call) error {
+	found, err := l.find(c, c.URL.Query())
 	if err != nil {
 		return err
 	}
 	return replyPage(c, found, func(l listed) string { return position(l.StartedAt, l.SandboxID) })
 }
 
-func (s *server) listRunning(c call) error {
-	found, err := s.find(c, url.Values{"state": {"running"}, "metadata": c.URL.Query()["metadata"]})
+func (l Lister) listRunning(c call) error {
+	found, err := l.find(c, url.Values{"state": {"running"}, "metadata": c.URL.Query()["metadata"]})
 	if err != nil {
 		return err
 	}

@@ -54,11 +54,11 @@ func Mount(ctx context.Context, router *api.Router, sandboxes *service.Service, 
 	router.Divert(s.choose)
 }
 
-// portHost matches PORT-ID.DOMAIN, under any domain.
-var portHost = regexp.MustCompile(`^([0-9]{1,5})-([a-z0-9]{26})\.`)
+// portHost matches PORT-ID.DOMAIN, under any domain. A fleet's ids are longer.
+var portHost = regexp.MustCompile(`^([0-9]{1,5})-([a-z0-9]{26}(?:[a-z0-9]{8})?)\.`)
 
-// addressee returns the sandbox and port that a request names, if it does.
-func addressee(r *http.Request) (id, port string) {
+// Addressee returns the sandbox and port that a request names, if it does.
+func Addressee(r *http.Request) (id, port string) {
 	if m := portHost.FindStringSubmatch(strings.ToLower(r.Host)); m != nil {
 		return m[2], m[1]
 	}
@@ -66,11 +66,11 @@ func addressee(r *http.Request) (id, port string) {
 }
 
 func (s *server) choose(r *http.Request) (string, api.Handler) {
-	id, port := addressee(r)
+	id, port := Addressee(r)
 	switch {
 	case id != "" && port != daemonPort:
 		return "port", func(w http.ResponseWriter, r *http.Request) error { return s.forward(w, r, id, port) }
-	case r.URL.Path == "/files" && r.URL.Query().Has("signature") && r.Header.Get(accessHeader) == "":
+	case IsSigned(r):
 		return "signed /files", func(w http.ResponseWriter, r *http.Request) error { return s.signed(w, r, id) }
 	case id == "":
 		return "", nil

@@ -10,7 +10,6 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/host"
-	"github.com/sbxkit/sbxkit/internal/app/daemon"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/node/config"
@@ -21,12 +20,15 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
+// Pools finds the pool of a template, or nil.
+type Pools interface{ Find(registry.Ref) *host.Pool }
+
 // Node is a service.Node.
 type Node struct {
 	Host *host.Host
 	Dirs home.Dirs
 	// Pools may be nil.
-	Pools *daemon.Pools
+	Pools Pools
 	// Kernel is the source of the kernel that sandboxes reboot on, as a build takes it.
 	Kernel string
 	Log    *slog.Logger
@@ -37,12 +39,9 @@ type Node struct {
 var _ service.Node = (*Node)(nil)
 
 // Shared finds a wanted template by the last part of its name, with or without its tag.
-func (n *Node) Shared(name string) (string, bool) {
-	if n.Pools == nil {
-		return "", false
-	}
+func Shared(wanted []registry.Ref, name string) (string, bool) {
 	found := ""
-	for _, ref := range n.Pools.Refs() {
+	for _, ref := range wanted {
 		short := path.Base(ref.Name())
 		if name == short+":"+ref.Tag || name == short && (found == "" || ref.Tag == "latest") {
 			found = ref.String()

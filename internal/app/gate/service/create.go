@@ -103,7 +103,7 @@ func (s *Service) Create(ctx context.Context, t *tenant.Tenant, spec Spec) (Sand
 
 // newRecord gives r an identity of its own.
 func (s *Service) newRecord(r Record) Record {
-	r.ID, r.NodeID, r.AccessToken, r.TrafficToken = NewID(), "", NewID(), NewID()
+	r.ID, r.NodeID, r.AccessToken, r.TrafficToken = NewID()+s.config.IDSuffix, "", NewID(), NewID()
 	r.PrivatePorts, r.Boot = r.PrivatePorts || s.config.PrivatePorts, r.AutoPause && r.DiskOnly
 	r.Ephemeral = r.Ephemeral || s.config.Dir == ""
 	return r

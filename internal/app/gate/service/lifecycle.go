@@ -11,7 +11,7 @@ import (
 
 // Kill ends a sandbox, running or paused.
 func (s *Service) Kill(ctx context.Context, t *tenant.Tenant, id string) error {
-	return s.change(ctx, t, id, func(ctx context.Context, e *entry, box Sandbox) error {
+	return s.hold(ctx, t, id, func(ctx context.Context, e *entry, box Sandbox) error {
 		err := box.Guest.Stop(ctx)
 		if err == nil {
 			s.forget(e)
@@ -40,7 +40,7 @@ func (s *Service) Pause(ctx context.Context, t *tenant.Tenant, id string, diskOn
 			return err
 		}
 		r := box.Record
-		r.Boot = diskOnly
+		r.Boot, r.Until = diskOnly, time.Time{}
 		if err := s.keep(e, r, true); err != nil {
 			return err
 		}
@@ -81,6 +81,8 @@ const minWake = 5 * time.Minute
 func (s *Service) Running(ctx context.Context, t *tenant.Tenant, id string) (Sandbox, error) {
 	box, err := s.Get(ctx, t, id)
 	switch {
+	case box.Suspended:
+		box, _, err = s.Connect(ctx, t, id, 0, false)
 	case err != nil || !box.Paused:
 	case box.AutoResume && !box.Boot:
 		box, _, err = s.Connect(ctx, t, id, max(box.Timeout, minWake), false)
@@ -90,9 +92,18 @@ func (s *Service) Running(ctx context.Context, t *tenant.Tenant, id string) (San
 	return box, err
 }
 
+func (s *Service) resumeOptions(r Record, timeout time.Duration) (sandbox.StartOptions, error) {
+	opts := sandbox.StartOptions{TTL: ttl(timeout), OnTTL: sandbox.OnTTLStop, Ephemeral: r.Ephemeral}
+	if r.AutoPause {
+		opts.OnTTL = sandbox.OnTTLPause
+	}
+	err := s.grant(&opts, r.Network)
+	return opts, err
+}
+
 func (s *Service) resume(ctx context.Context, t *tenant.Tenant, e *entry, r Record, timeout time.Duration) (Sandbox, error) {
-	opts := sandbox.StartOptions{TTL: ttl(timeout), Ephemeral: r.Ephemeral}
-	if err := s.grant(&opts, r.Network); err != nil {
+	opts, err := s.resumeOptions(r, timeout)
+	if err != nil {
 		return Sandbox{}, err
 	}
 	if err := s.reserve(ctx, t, e); err != nil {
@@ -109,8 +120,8 @@ func (s *Service) resume(ctx context.Context, t *tenant.Tenant, e *entry, r Reco
 			return Sandbox{}, err
 		}
 	}
-	r.Boot = r.AutoPause && r.DiskOnly
-	err := s.keep(e, r, true)
+	r.Boot, r.Until = r.AutoPause && r.DiskOnly, time.Time{}
+	err = s.keep(e, r, true)
 	if err == nil {
 		guest, err = s.config.Node.Resume(ctx, r.NodeID, opts)
 	}
@@ -131,7 +142,13 @@ func (s *Service) adopt(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		if recorded[box.NodeID] = true; !box.Paused {
+		if recorded[box.NodeID] = true; !box.Paused && !box.Suspended {
+			if !box.Until.IsZero() { // it was being suspended, or woken
+				box.Until = time.Time{}
+				if err := s.keep(e, box.Record, true); err != nil {
+					return err
+				}
+			}
 			if err := s.restrict(ctx, box.Guest, box.Network); err != nil {
 				s.config.Log.Warn("applying --allow to "+box.NodeID, "error", err)
 			}

@@ -18,11 +18,25 @@ type Use struct {
 
 // Uses returns the Use of each tenant that has anything, by its ID.
 func (s *Service) Uses() map[string]Use {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.uses()
+	return s.usesWith(s.config.Catalog.Templates(""))
 }
 
+// UseOf returns the Use of one tenant, by its ID.
+func (s *Service) UseOf(id string) Use { return s.usesWith(s.config.Catalog.Templates(id))[id] }
+
+func (s *Service) usesWith(templates []Template) map[string]Use {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all := s.uses()
+	for _, t := range templates {
+		use := all[t.Tenant]
+		use.Templates, use.Stored = use.Templates+1, use.Stored+t.Size
+		all[t.Tenant] = use
+	}
+	return all
+}
+
+// uses counts only sandboxes.
 func (s *Service) uses() map[string]Use {
 	all := map[string]Use{}
 	for _, e := range s.sandboxes {
@@ -33,11 +47,6 @@ func (s *Service) uses() map[string]Use {
 			use.Paused, use.Stored = use.Paused+1, use.Stored+e.stored
 		}
 		all[e.tenant] = use
-	}
-	for _, t := range s.templates {
-		use := all[t.Tenant]
-		use.Templates, use.Stored = use.Templates+1, use.Stored+t.Size
-		all[t.Tenant] = use
 	}
 	return all
 }
@@ -51,7 +60,7 @@ func (s *Service) CountStored(count func(tenant string) int64) {
 // CheckStored refuses a tenant that has no room to store more bytes. For what has
 // no size until it is made, more is zero, and so the last one may pass the limit.
 func (s *Service) CheckStored(t *tenant.Tenant, more int64) error {
-	use := s.Uses()[t.ID]
+	use := s.UseOf(t.ID)
 	for _, count := range s.counters {
 		use.Stored += count(t.ID)
 	}

@@ -40,7 +40,7 @@ func (s *Service) sample(ctx context.Context, e *entry) {
 	ctx, cancel := context.WithTimeout(ctx, sampleTimeout)
 	defer cancel()
 	box, err := s.current(ctx, e)
-	if err != nil || box.Paused {
+	if err != nil || box.Paused || box.Suspended {
 		return
 	}
 	usage, err := box.Guest.Usage(ctx)

@@ -78,6 +78,8 @@ type Record struct {
 	TrafficToken string `json:"trafficToken"`
 	// Boot says that its next resume is a boot.
 	Boot bool `json:"boot,omitempty"`
+	// Until is the deadline of one that is suspended.
+	Until time.Time `json:"until,omitzero"`
 }
 
 // Sandbox is a sandbox as it was when it was found.
@@ -85,6 +87,8 @@ type Sandbox struct {
 	Record
 	Guest  Guest
 	Paused bool
+	// Suspended says that it is paused, though not to its tenant.
+	Suspended bool
 	// Ends is its deadline, or when it was paused.
 	Ends time.Time
 }
@@ -94,7 +98,9 @@ func view(r Record, guest Guest) Sandbox {
 	if info.State == sandbox.StateRunning {
 		return Sandbox{Record: r, Guest: guest, Ends: info.Expires}
 	}
-	return Sandbox{Record: r, Guest: guest, Paused: true, Ends: info.Paused}
+	box, _ := Stored(r, info.Paused)
+	box.Guest = guest
+	return box
 }
 
 // entry is a sandbox that exists, or has room reserved for it.
@@ -205,7 +211,14 @@ func (s *Service) current(ctx context.Context, e *entry) (Sandbox, error) {
 	} else if err != nil {
 		return Sandbox{}, err
 	}
+	s.mu.Lock()
+	r.Until = cmp.Or(e.record.Until, r.Until) // it may have been suspended, or woken, meanwhile
+	s.mu.Unlock()
 	box := view(r, guest)
+	if _, lives := Stored(r, box.Ends); box.Paused && !lives {
+		s.endIdle(ctx, e, guest)
+		return Sandbox{}, notFound(e.id)
+	}
 	if !box.Paused {
 		size = 0
 	} else if wasRunning || size == 0 {
@@ -235,16 +248,42 @@ func (s *Service) forgetIdle(e *entry) {
 	}
 }
 
-func (s *Service) forget(e *entry) {
-	s.mu.Lock()
-	delete(s.sandboxes, e.id)
-	s.mu.Unlock()
-	s.erase(sandboxesDir, e.id)
+// endIdle ends a suspended sandbox whose time is up, which has no supervisor to do it.
+func (s *Service) endIdle(ctx context.Context, e *entry, guest Guest) {
+	select {
+	case e.turn <- struct{}{}:
+		if guest.Stop(ctx) == nil { // or else at the next poll
+			s.forget(e)
+		}
+		<-e.turn
+	default:
+	}
 }
 
-// change calls do while nobody else changes the sandbox. Once begun it is not
-// cancelled, so that a caller who leaves cannot part a record from its sandbox.
+func (s *Service) forget(e *entry) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.sandboxes[e.id] == e { // or it has left, and may have come back
+		delete(s.sandboxes, e.id)
+		s.erase(sandboxesDir, e.id)
+	}
+}
+
+// change is hold for a sandbox that is not suspended, or no longer.
 func (s *Service) change(ctx context.Context, t *tenant.Tenant, id string, do func(context.Context, *entry, Sandbox) error) error {
+	return s.hold(ctx, t, id, func(ctx context.Context, e *entry, box Sandbox) (err error) {
+		if box.Suspended {
+			if box, err = s.wake(ctx, e, box.Record); err != nil {
+				return err
+			}
+		}
+		return do(ctx, e, box)
+	})
+}
+
+// hold calls do while nobody else changes the sandbox. Once begun it is not
+// cancelled, so that a caller who leaves cannot part a record from its sandbox.
+func (s *Service) hold(ctx context.Context, t *tenant.Tenant, id string, do func(context.Context, *entry, Sandbox) error) error {
 	e, err := s.entry(t, id)
 	if err != nil {
 		return err

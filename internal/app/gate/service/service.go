@@ -38,6 +38,12 @@ type Config struct {
 	Shared func(name string) (ref string, ok bool)
 	// PrivatePorts makes every sandbox's ports need its traffic token.
 	PrivatePorts bool
+	// IDSuffix ends the id of each new sandbox.
+	IDSuffix string
+	// Catalog, if set, keeps the records of templates in place of Dir.
+	Catalog Catalog
+	// SignKey, if set, is the path of the key that signs snapshots.
+	SignKey string
 	Log          *slog.Logger
 }
 
@@ -49,13 +55,16 @@ type Service struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*entry
-	templates map[string]Template
 	counters  []func(tenant string) int64
 }
 
 // Open takes over the sandboxes and templates that are recorded in config.Dir.
 func Open(ctx context.Context, config Config) (*Service, error) {
-	s := &Service{config: config, sandboxes: map[string]*entry{}, templates: map[string]Template{}}
+	s := &Service{config: config, sandboxes: map[string]*entry{}}
+	own := &files{service: s, byID: map[string]Template{}}
+	if config.Catalog == nil {
+		s.config.Catalog = own
+	}
 	if err := (policy.Policy{Allow: config.Allow}).Validate(); err != nil {
 		return nil, errkind.Invalid(err)
 	}
@@ -70,7 +79,7 @@ func Open(ctx context.Context, config Config) (*Service, error) {
 			r.PrivatePorts = r.PrivatePorts || config.PrivatePorts
 			s.sandboxes[r.ID] = newEntry(r)
 		}),
-		load(s, templatesDir, func(t Template) { s.templates[t.ID] = t }),
+		load(s, templatesDir, func(t Template) { own.byID[t.ID] = t }),
 	)
 	if err != nil {
 		return nil, err

@@ -99,31 +99,24 @@ func (s *Service) Find(ctx context.Context, t *tenant.Tenant, text string) (Temp
 }
 
 func (s *Service) own(t *tenant.Tenant, text string) (Template, bool) {
+	return Choose(s.Templates(t), text)
+}
+
+// Choose finds one of a tenant's templates by ID or NAME[:TAG].
+func Choose(own []Template, text string) (Template, bool) {
 	name, _ := TemplateName(text) // a bad one matches nothing
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if template, ok := s.templates[strings.TrimSuffix(name, defaultTag)]; ok && template.Tenant == t.ID {
-		return template, true
+	i := slices.IndexFunc(own, func(t Template) bool { return t.ID+defaultTag == name })
+	if i < 0 {
+		i = slices.IndexFunc(own, func(t Template) bool { return slices.Contains(t.Names, name) })
 	}
-	for _, template := range s.templates {
-		if template.Tenant == t.ID && slices.Contains(template.Names, name) {
-			return template, true
-		}
+	if i < 0 {
+		return Template{}, false
 	}
-	return Template{}, false
+	return own[i], true
 }
 
 // Templates returns a tenant's own, in no order.
-func (s *Service) Templates(t *tenant.Tenant) (all []Template) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, template := range s.templates {
-		if template.Tenant == t.ID {
-			all = append(all, template)
-		}
-	}
-	return all
-}
+func (s *Service) Templates(t *tenant.Tenant) []Template { return s.config.Catalog.Templates(t.ID) }
 
 // AddTemplate records a template that has been stored, in the place of any with its
 // ID. It takes its names from the tenant's others, which keep their IDs.
@@ -143,12 +136,9 @@ func (s *Service) AddTemplate(t *tenant.Tenant, template Template) error {
 		}
 	}
 	for _, template := range changed {
-		if err := s.save(templatesDir, template.ID, template, true); err != nil {
+		if err := s.config.Catalog.Put(template); err != nil {
 			return err
 		}
-		s.mu.Lock()
-		s.templates[template.ID] = template
-		s.mu.Unlock()
 	}
 	return nil
 }
@@ -164,11 +154,7 @@ func (s *Service) RemoveTemplate(ctx context.Context, t *tenant.Tenant, text str
 	}
 	s.naming.Lock()
 	defer s.naming.Unlock()
-	s.erase(templatesDir, template.ID)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.templates, template.ID)
-	return nil
+	return s.config.Catalog.Delete(template)
 }
 
 // Snapshot stores a sandbox as a template of its tenant's. name may be empty.
@@ -187,7 +173,7 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 		opts = sandbox.SnapshotOptions{Push: template.Ref}
 	}
 	// A header rule's value may be any common text, and is the tenant's own, as the snapshot is.
-	opts.IncludeSecrets = true
+	opts.IncludeSecrets, opts.SignKey = true, s.config.SignKey
 	err := s.change(ctx, t, id, func(ctx context.Context, _ *entry, box Sandbox) error {
 		if err := s.CheckStored(t, 0); err != nil {
 			return err
