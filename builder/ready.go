@@ -9,6 +9,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/vm/probe"
 )
 
@@ -30,13 +31,10 @@ func await(ctx context.Context, p probe.Func) error {
 		if ctx.Err() == nil {
 			last = err
 		}
-		select {
-		case <-time.After(delay.NextBackOff()):
+		cause := pace.Sleep(ctx, delay.NextBackOff())
+		if cause == nil {
 			continue
-		case <-ctx.Done():
-		}
-		cause := context.Cause(ctx)
-		if _, late := errors.AsType[deadlineError](cause); !late {
+		} else if _, late := errors.AsType[deadlineError](cause); !late {
 			return cause
 		}
 		if stage, ok := errors.AsType[*StageError](last); ok {

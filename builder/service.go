@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder/internal/buildlog"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
 )
@@ -73,10 +74,7 @@ func (s *service) await(ctx context.Context, settle bool) error {
 		return context.Cause(ctx)
 	}
 	if settle {
-		select {
-		case <-time.After(settleTime):
-		case <-ctx.Done():
-		}
+		return pace.Sleep(ctx, settleTime)
 	}
 	return context.Cause(ctx)
 }

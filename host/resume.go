@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
@@ -64,10 +65,8 @@ func (h *Host) whilePaused(ctx context.Context, id string, resume func() (*Sandb
 		if s, err := h.Sandbox(id); err == nil && s.Info().State == StateRunning {
 			return s, nil
 		}
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case <-time.After(2 * time.Millisecond):
+		if err := pace.Sleep(ctx, 2*time.Millisecond); err != nil {
+			return nil, err
 		}
 	}
 	return resume()

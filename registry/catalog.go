@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -55,7 +56,7 @@ func (r *repository) catalog(ctx context.Context, want func(tagged) bool) ([]tag
 		if len(present) == listed || looks == 3 {
 			return present, nil
 		}
-		if err := sleep(ctx, r.delay(1)); err != nil {
+		if err := pace.Sleep(ctx, r.delay(1)); err != nil {
 			return nil, err
 		}
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
 
@@ -61,7 +62,7 @@ func (r *repository) newLease(ctx context.Context, kind string, ttl time.Duratio
 	ctx, cancel := context.WithCancel(ctx)
 	var renewing sync.WaitGroup
 	renewing.Go(func() {
-		for sleep(ctx, ttl/5) == nil {
+		for pace.Sleep(ctx, ttl/5) == nil {
 			if err := l.renew(ctx); err != nil && ctx.Err() == nil {
 				r.log.Warn(err.Error())
 			}
@@ -126,7 +127,7 @@ func (l *lease) protect(ctx context.Context, digests ...digest.Digest) error {
 		if waits == 1 {
 			l.repo.log.Info(fmt.Sprintf("waiting for a prune of %s to finish", l.repo.ref.Repository()))
 		}
-		if err := sleep(ctx, l.repo.delay(min(waits, 5))); err != nil {
+		if err := pace.Sleep(ctx, l.repo.delay(min(waits, 5))); err != nil {
 			return err
 		}
 	}

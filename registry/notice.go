@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/registry/internal/httpx"
 )
@@ -57,7 +58,7 @@ func (r *repository) awaitPrunes(ctx context.Context) error {
 		if waits == 1 {
 			r.log.Info(fmt.Sprintf("waiting for a prune of %s to finish", r.ref.Repository()))
 		}
-		if err := sleep(ctx, r.delay(2)); err != nil {
+		if err := pace.Sleep(ctx, r.delay(2)); err != nil {
 			return err
 		}
 	}
@@ -90,7 +91,7 @@ func (n *notice) hold(ctx context.Context) error {
 		case err != nil || wasUp:
 			return err
 		default:
-			if err := sleep(ctx, n.repo.noticeLead()); err != nil {
+			if err := pace.Sleep(ctx, n.repo.noticeLead()); err != nil {
 				return err
 			}
 		}

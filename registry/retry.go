@@ -8,6 +8,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 )
 
@@ -59,7 +60,7 @@ func (r *repository) backOff(ctx context.Context, step string, failures int, fau
 		delay = max(delay, min(temporary.RetryAfter, maxRetryAfter))
 	}
 	r.log.Warn(fmt.Sprintf("%s: %v; trying again in %v", step, fault, delay.Round(time.Millisecond)))
-	if err := sleep(ctx, delay); err != nil {
+	if err := pace.Sleep(ctx, delay); err != nil {
 		return fmt.Errorf("%s: %w (last fault: %w)", step, err, fault)
 	}
 	return nil
@@ -76,13 +77,4 @@ func (r *repository) delay(failures int) (d time.Duration) {
 		d = b.NextBackOff()
 	}
 	return d
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(d):
-		return nil
-	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry/internal/backend"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -187,7 +188,7 @@ func (w *writer) move(ctx context.Context, tag string, m backend.Manifest, expec
 		if err = w.swap(ctx, tag, previous.Digest, m, expect); !isLost(err) || writes == maxLostWrites {
 			return previous.Digest, err
 		}
-		if err := sleep(ctx, w.dst.delay(1)); err != nil {
+		if err := pace.Sleep(ctx, w.dst.delay(1)); err != nil {
 			return "", err
 		}
 	}
@@ -258,7 +259,7 @@ func (w *writer) update(ctx context.Context, tag string, stands func(later backe
 		case !errors.Is(err, ErrConflict):
 			return "", "", err
 		}
-		if err := sleep(ctx, w.dst.delay(min(races+1, 4))); err != nil {
+		if err := pace.Sleep(ctx, w.dst.delay(min(races+1, 4))); err != nil {
 			return "", "", err
 		}
 	}
@@ -268,7 +269,7 @@ func (w *writer) update(ctx context.Context, tag string, stands func(later backe
 // settle gives ErrConflict if a rival has undone our write of m. One that read
 // the tag before that write will have made its own by the end of the wait.
 func (w *writer) settle(ctx context.Context, tag string, m backend.Manifest, took time.Duration, stands func(backend.Manifest) bool) error {
-	if err := sleep(ctx, max(3*w.dst.opts.RetryDelay, min(3*took, 5*time.Second))); err != nil {
+	if err := pace.Sleep(ctx, max(3*w.dst.opts.RetryDelay, min(3*took, 5*time.Second))); err != nil {
 		return err
 	}
 	now, err := w.dst.current(ctx, tag)

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -19,11 +20,7 @@ func init() {
 		Long: `Write a template as plain files: memory, vmstate, rootfs.ext4, scratch.ext4
 and config.json. It need not be one that this host can restore.`,
 		Args: cobra.ExactArgs(2),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			h, err := openHost(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: cli.With(openHost, func(cmd *cobra.Command, h *host.Host, args []string) error {
 			t, err := h.Export(cmd.Context(), args[0], args[1], opts)
 			if err != nil {
 				return err
@@ -33,12 +30,8 @@ and config.json. It need not be one that this host can restore.`,
 				*host.Template
 				Files []string `json:"files"`
 			}{t, []string{bundle.Memory, bundle.VMState, bundle.Rootfs, bundle.Scratch}}
-			return cli.Print(cmd, result, func(w io.Writer) {
-				for _, path := range result.Files {
-					fmt.Fprintln(w, path)
-				}
-			})
-		},
+			return cli.Print(cmd, result, func(w io.Writer) { fmt.Fprintln(w, strings.Join(result.Files, "\n")) })
+		}),
 	}
 	addKeyFlag(cmd)
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "replace files in DIR that are not an unchanged export")

@@ -16,17 +16,13 @@ func init() {
 		Use:   "pull REF",
 		Short: "Download a template, or bring a cached tag up to date",
 		Args:  cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			h, err := openHost(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: cli.With(openHost, func(cmd *cobra.Command, h *host.Host, args []string) error {
 			t, err := h.Pull(cmd.Context(), args[0])
 			if err != nil {
 				return err
 			}
 			return cli.Print(cmd, t, func(w io.Writer) { printPulled(w, t) })
-		},
+		}),
 	}
 	addHostFlags(cmd)
 	root.AddCommand(cmd)

@@ -6,20 +6,17 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 func init() {
-	root.AddCommand(&cobra.Command{Use: "room", Short: "Show this host's limits, what its sandboxes take, and what is free", Args: cobra.NoArgs, RunE: showRoom})
+	root.AddCommand(&cobra.Command{Use: "room", Short: "Show this host's limits, what its sandboxes take, and what is free", Args: cobra.NoArgs, RunE: cli.With(openSandboxes, showRoom)})
 }
 
-func showRoom(cmd *cobra.Command, _ []string) error {
-	h, err := openSandboxes(cmd)
-	if err != nil {
-		return err
-	}
+func showRoom(cmd *cobra.Command, h *host.Host, _ []string) error {
 	room, err := h.Room()
 	if err != nil {
 		return err

@@ -8,34 +8,31 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
 func init() {
-	cmd := &cobra.Command{Use: "state", Short: "List or remove the volumes that --state makes", Args: cobra.NoArgs, RunE: listVolumes}
+	cmd := &cobra.Command{Use: "state", Short: "List or remove the volumes that --state makes", Args: cobra.NoArgs, RunE: cli.With(openSandboxes, listVolumes)}
 	cmd.AddCommand(&cobra.Command{
 		Use:     "ls",
 		Aliases: []string{"list"},
 		Short:   "List the state volumes",
 		Args:    cobra.NoArgs,
-		RunE:    listVolumes,
+		RunE:    cli.With(openSandboxes, listVolumes),
 	}, &cobra.Command{
 		Use:               "rm NAME...",
 		Aliases:           []string{"remove"},
 		Short:             "Delete state volumes and all that they hold",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: completeVolumes,
-		RunE:              removeVolumes,
+		RunE:              cli.With(openSandboxes, removeVolumes),
 	})
 	root.AddCommand(cmd)
 }
 
-func listVolumes(cmd *cobra.Command, _ []string) error {
-	h, err := openSandboxes(cmd)
-	if err != nil {
-		return err
-	}
+func listVolumes(cmd *cobra.Command, h *host.Host, _ []string) error {
 	volumes, err := h.Volumes()
 	if err != nil {
 		return err
@@ -52,11 +49,7 @@ func listVolumes(cmd *cobra.Command, _ []string) error {
 	})
 }
 
-func removeVolumes(cmd *cobra.Command, names []string) error {
-	h, err := openSandboxes(cmd)
-	if err != nil {
-		return err
-	}
+func removeVolumes(cmd *cobra.Command, h *host.Host, names []string) error {
 	removed := []string{}
 	var failures error
 	for _, name := range names {

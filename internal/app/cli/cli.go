@@ -88,13 +88,18 @@ func Main(root *cobra.Command, classify func(error) int) int {
 	return classify(err)
 }
 
-// OnFirst returns a RunE that gives run what open makes of the first argument.
-func OnFirst[T any](open func(*cobra.Command, string) (T, error), run func(*cobra.Command, T, []string) error) func(*cobra.Command, []string) error {
+// With returns a RunE that gives run what open returns.
+func With[T any](open func(*cobra.Command) (T, error), run func(*cobra.Command, T, []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		first, err := open(cmd, args[0])
+		opened, err := open(cmd)
 		if err != nil {
 			return err
 		}
-		return run(cmd, first, args)
+		return run(cmd, opened, args)
 	}
+}
+
+// OnFirst is With for what open makes of the first argument.
+func OnFirst[T any](open func(*cobra.Command, string) (T, error), run func(*cobra.Command, T, []string) error) func(*cobra.Command, []string) error {
+	return With(func(cmd *cobra.Command) (T, error) { return open(cmd, cmd.Flags().Arg(0)) }, run)
 }

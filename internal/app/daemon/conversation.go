@@ -7,6 +7,8 @@ import (
 	"net/http"
 	"sync"
 	"time"
+
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 // heartbeat is how often a conversation writes to its client. While the request
@@ -53,13 +55,8 @@ func (c *conversation) begin() {
 	c.w.Header().Set("Content-Type", "application/x-ndjson")
 	_ = c.control.Flush() // the first line meets the same fault
 	c.helpers.Go(func() {
-		for {
-			select {
-			case <-c.ctx.Done():
-				return
-			case <-time.After(heartbeat):
-				_ = c.send(struct{}{}) // a failure ends ctx
-			}
+		for pace.Sleep(c.ctx, heartbeat) == nil {
+			_ = c.send(struct{}{}) // a failure ends ctx
 		}
 	})
 }

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 const (
@@ -128,14 +129,7 @@ func (d *daemon) countSandboxes() (map[host.State]int, error) {
 
 // reloadLoop follows the list of templates until ctx ends. Each pool follows its own tag.
 func (d *daemon) reloadLoop(ctx context.Context) {
-	tick := time.NewTicker(d.Interval)
-	defer tick.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
-		}
+	for pace.Sleep(ctx, d.Interval) == nil {
 		if err := d.reload(); err != nil {
 			d.Log.Warn("keeping the last good list of templates", "error", err)
 		}

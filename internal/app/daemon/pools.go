@@ -15,6 +15,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -92,10 +93,8 @@ func (s *poolSet) follow(ctx context.Context, pool *host.Pool) {
 		} else {
 			pause = min(pause, retry.NextBackOff())
 		}
-		select {
-		case <-ctx.Done():
+		if pace.Sleep(ctx, pause) != nil {
 			return
-		case <-time.After(pause):
 		}
 	}
 }

@@ -8,8 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/base/units"
@@ -78,16 +77,12 @@ func checkFUSE(consequence string) Check {
 }
 
 func checkStorage(dirs home.Dirs) []Check {
-	var fs unix.Statfs_t
 	dir, err := probeDir(dirs.Cache)
-	if err == nil {
-		defer os.RemoveAll(dir)
-		err = unix.Statfs(dir, &fs)
-	}
 	if err != nil {
 		return []Check{{"cache", Failure, err.Error(), "set SBX_HOME to a directory that this user can write"}}
 	}
-	free := int64(fs.Bavail) * fs.Bsize
+	defer os.RemoveAll(dir)
+	_, free, _ := diskspace.Measure(dir)
 	space := Check{Name: "cache", Status: OK, Detail: fmt.Sprintf("%s, with %s free", dirs.Cache, units.FormatSize(free))}
 	if free < lowSpace {
 		space.Status, space.Fix = Warning, "run sbxpull gc, or set SBX_HOME to a larger disk"

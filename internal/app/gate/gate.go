@@ -14,7 +14,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -29,6 +28,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 // Config says what a gateway serves, and where.
@@ -171,14 +171,7 @@ func (g *gateway) mount(b builds.Config) {
 }
 
 func (g *gateway) cleanUpLoop(ctx context.Context) {
-	tick := time.NewTicker(service.SampleInterval)
-	defer tick.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
-		}
+	for pace.Sleep(ctx, service.SampleInterval) == nil {
 		g.service.Poll(ctx)
 		for id := range g.service.Uses() {
 			// A directory of keys that is missing as a whole is a fault, not a removal.

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 // ErrHeld means that someone else has the lock.
@@ -65,10 +66,8 @@ func Wait(ctx context.Context, path string, flag int, waiting func()) (*os.File,
 			waiting()
 			waiting = nil
 		}
-		select {
-		case <-ctx.Done():
-			return nil, errkind.Mark(fmt.Errorf("waiting for %s: %w", path, context.Cause(ctx)), ErrHeld)
-		case <-time.After(4 * time.Millisecond):
+		if err := pace.Sleep(ctx, 4*time.Millisecond); err != nil {
+			return nil, errkind.Mark(fmt.Errorf("waiting for %s: %w", path, err), ErrHeld)
 		}
 	}
 }

@@ -18,6 +18,11 @@ const (
 	TiB
 )
 
+var sizeUnits = map[string]int64{
+	"b": 1, "k": KiB, "kb": KiB, "ki": KiB, "kib": KiB, "m": MiB, "mb": MiB, "mi": MiB, "mib": MiB,
+	"g": GiB, "gb": GiB, "gi": GiB, "gib": GiB, "t": TiB, "tb": TiB, "ti": TiB, "tib": TiB,
+}
+
 // ParseSize reads a size such as 1G, 1GB, 1gib or "1024 MiB". Every unit is
 // binary, as in Docker and Firecracker: nobody means 953.67 MiB by "1GB" of RAM.
 func ParseSize(s string) (int64, error) {
@@ -26,28 +31,13 @@ func ParseSize(s string) (int64, error) {
 	if err != nil {
 		return 0, fmt.Errorf("%q is not a size: write it like 512MiB or 1.5GiB", s)
 	}
-	var scale int64
-	switch unit {
-	case "":
-		if n == 0 {
-			return 0, nil
-		}
-		guess := "GiB"
-		if n >= 64 {
-			guess = "MiB"
-		}
-		return 0, fmt.Errorf("%q has no unit: write %s%s", s, number, guess)
-	case "b":
-		scale = 1
-	case "k", "kb", "ki", "kib":
-		scale = KiB
-	case "m", "mb", "mi", "mib":
-		scale = MiB
-	case "g", "gb", "gi", "gib":
-		scale = GiB
-	case "t", "tb", "ti", "tib":
-		scale = TiB
-	default:
+	scale, known := sizeUnits[unit]
+	switch {
+	case unit == "" && n >= 64:
+		return 0, fmt.Errorf("%q has no unit: write %sMiB", s, number)
+	case unit == "" && n != 0:
+		return 0, fmt.Errorf("%q has no unit: write %sGiB", s, number)
+	case unit != "" && !known:
 		return 0, fmt.Errorf("%q is not a size: write a number and B, KiB, MiB, GiB or TiB, like 1.5GiB", s)
 	}
 	if n*float64(scale) >= math.MaxInt64 {

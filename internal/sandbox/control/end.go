@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
@@ -91,10 +92,8 @@ func (c *Client) untilEnd(ctx context.Context, method string) error {
 		if !c.Alive() {
 			return nil
 		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("waiting for sandbox %s to end: %w", c.id, context.Cause(ctx))
-		case <-time.After(5 * time.Millisecond):
+		if err := pace.Sleep(ctx, 5*time.Millisecond); err != nil {
+			return fmt.Errorf("waiting for sandbox %s to end: %w", c.id, err)
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
@@ -71,9 +72,7 @@ func (s *supervisor) expire(deadline time.Time) {
 func (s *supervisor) followGuest() {
 	err := s.diagnose(s.vm.Explain(s.vm.Wait()))
 	// A page that cannot be read kills the VMM; the reason for that comes separately.
-	select {
-	case <-s.ctx.Done():
-	case <-time.After(50 * time.Millisecond):
+	if pace.Sleep(s.ctx, 50*time.Millisecond) == nil {
 		s.fail(err)
 	}
 }

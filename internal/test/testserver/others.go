@@ -41,7 +41,7 @@ func SeaweedFS(t testing.TB) *S3Server {
 	binary, dir := soakTool(t, "weed"), t.TempDir()
 	users := writeConfig(t, fmt.Sprintf(
 		`{"identities":[{"name":"test","credentials":[{"accessKey":%q,"secretKey":%q}],"actions":["Admin","Read","Write","List"]}]}`, AccessKey, SecretKey))
-	p, addr := startProcess(t, "/", func(addr string) *exec.Cmd {
+	stop, addr := serve(t, "/", func(addr string) *exec.Cmd {
 		_, port, _ := net.SplitHostPort(addr)
 		cmd := exec.Command(binary, "server", "-dir", dir, "-ip", "127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB", "256",
 			"-volume.max", "32", "-s3", "-s3.config", users, "-s3.port", port, "-s3.port.iceberg", "0", "-s3.port.grpc", freePort(t),
@@ -52,7 +52,7 @@ func SeaweedFS(t testing.TB) *S3Server {
 		cmd.Dir, cmd.Env = dir, []string{"HOME=" + dir, "TMPDIR=" + dir}
 		return cmd
 	})
-	s := (&S3Server{URL: "http://" + addr, Stop: p.stop}).prepare(t)
+	s := (&S3Server{URL: "http://" + addr, Stop: stop}).prepare(t)
 	// It takes objects only once its volume server has reported in.
 	for deadline := time.Now().Add(time.Minute); S3Request(t, http.MethodPut, s.URL+"/"+Bucket+"/ready", "yes") != http.StatusOK; {
 		if time.Now().After(deadline) {
@@ -67,7 +67,7 @@ func SeaweedFS(t testing.TB) *S3Server {
 func Garage(t testing.TB) *S3Server {
 	binary, dir := soakTool(t, "garage"), t.TempDir()
 	var config string
-	p, addr := startProcess(t, "/", func(addr string) *exec.Cmd {
+	stop, addr := serve(t, "/", func(addr string) *exec.Cmd {
 		config = writeConfig(t, fmt.Sprintf(`metadata_dir = %q
 data_dir = %q
 replication_factor = 1
@@ -96,17 +96,17 @@ api_bind_addr = %q
 	garage("layout", "apply", "--version", "1")
 	garage("key", "import", "--yes", AccessKey, SecretKey)
 	garage("key", "allow", "--create-bucket", AccessKey)
-	return (&S3Server{URL: "http://" + addr, Stop: p.stop}).prepare(t)
+	return (&S3Server{URL: "http://" + addr, Stop: stop}).prepare(t)
 }
 
 // Moto is S3 with that imitation of AWS, which is STS too. It checks no signature.
 func Moto(t testing.TB) *S3Server {
 	binary, home := soakTool(t, "moto_server"), t.TempDir()
-	p, addr := startProcess(t, "/moto-api/", func(addr string) *exec.Cmd {
+	stop, addr := serve(t, "/moto-api/", func(addr string) *exec.Cmd {
 		host, port, _ := net.SplitHostPort(addr)
 		cmd := exec.Command(binary, "-H", host, "-p", port)
 		cmd.Env = []string{"HOME=" + home, "AWS_EC2_METADATA_DISABLED=true"}
 		return cmd
 	})
-	return (&S3Server{URL: "http://" + addr, Fake: true, Stop: p.stop}).prepare(t)
+	return (&S3Server{URL: "http://" + addr, Fake: true, Stop: stop}).prepare(t)
 }

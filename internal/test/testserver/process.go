@@ -6,85 +6,62 @@ package testserver
 import (
 	"net"
 	"net/http"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/printable"
 	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
-// process is a server that is a child of the test.
-type process struct {
-	cmd    *exec.Cmd
-	exited chan struct{}
-}
-
-// startProcess runs the server that command makes for an address, and returns
-// when it answers at path.
-func startProcess(t testing.TB, path string, command func(addr string) *exec.Cmd) (*process, string) {
+// Run starts a server, and returns when it is ready, or with its output if it ends
+// first. stop kills it, as the test's end does.
+func Run(t testing.TB, cmd *exec.Cmd, ready func() bool) (stop func(), failure string) {
 	t.Helper()
-	logPath := filepath.Join(t.TempDir(), "server.log")
-	for range 3 { // another test may take the port first
-		addr := FreeAddress(t)
-		p := &process{cmd: command(addr), exited: make(chan struct{})}
-		fatal.If(t, p.start(logPath))
-		t.Cleanup(p.stop)
-		if p.answers("http://" + addr + path) {
-			return p, addr
-		}
-		p.stop()
-	}
-	log, _ := os.ReadFile(logPath)
-	t.Fatalf("the server did not start:\n%s", log)
-	return nil, ""
-}
-
-func (p *process) start(logPath string) error {
-	log, err := os.Create(logPath)
-	if err != nil {
-		return err
-	}
-	defer log.Close()
-	p.cmd.Stdout, p.cmd.Stderr = log, log
-	p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	started := make(chan error)
+	var output printable.Tail
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay, cmd.SysProcAttr = &output, &output, time.Second, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	started, exited := make(chan error), make(chan struct{})
 	go func() {
+		defer close(exited)
 		runtime.LockOSThread() // the signal comes when this thread ends
-		err := p.cmd.Start()
-		started <- err
-		if err == nil {
-			_ = p.cmd.Wait() // it only ever ends by being killed, or by failing to start
-		}
-		close(p.exited)
+		started <- cmd.Start()
+		_ = cmd.Wait() // it only ever ends by being killed, or by failing to start
 	}()
-	return <-started
-}
-
-func (p *process) answers(url string) bool {
-	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: 10 * time.Second}
-	for deadline := time.Now().Add(2 * time.Minute); time.Now().Before(deadline); {
-		if resp, err := client.Get(url); err == nil {
-			resp.Body.Close()
-			if resp.StatusCode < http.StatusInternalServerError {
-				return true
-			}
-		}
+	fatal.If(t, <-started)
+	stop = func() {
+		_ = cmd.Process.Kill() // it may have ended already
+		<-exited
+	}
+	t.Cleanup(stop)
+	defer time.AfterFunc(5*time.Minute, stop).Stop()
+	for !ready() {
 		select {
-		case <-p.exited:
-			return false
+		case <-exited:
+			return nil, cmd.String() + " did not start:\n" + output.String()
 		case <-time.After(25 * time.Millisecond):
 		}
 	}
-	return false
+	return stop, ""
 }
 
-func (p *process) stop() {
-	_ = p.cmd.Process.Kill() // it may have ended already
-	<-p.exited
+// serve runs the server that command makes for an address, and returns when it answers at path.
+func serve(t testing.TB, path string, command func(addr string) *exec.Cmd) (stop func(), addr string) {
+	t.Helper()
+	client, failure := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: 10 * time.Second}, ""
+	answers := func() bool {
+		resp, err := client.Get("http://" + addr + path)
+		return err == nil && resp.Body.Close() == nil && resp.StatusCode < http.StatusInternalServerError
+	}
+	for range 3 { // another test may take the port first
+		addr = FreeAddress(t)
+		if stop, failure = Run(t, command(addr), answers); failure == "" {
+			return stop, addr
+		}
+	}
+	t.Fatal(failure)
+	return nil, ""
 }
 
 // FreeAddress returns a loopback address on which nothing listens now.

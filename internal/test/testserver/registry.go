@@ -50,12 +50,12 @@ func Registry(t testing.TB, options ...RegistryOptions) *RegistryServer {
 		t.Skip("docker-registry is not installed: run scripts/install-tools")
 	}
 	dir := t.TempDir()
-	p, addr := startProcess(t, "/v2/", func(addr string) *exec.Cmd {
+	stop, addr := serve(t, "/v2/", func(addr string) *exec.Cmd {
 		cmd := exec.Command(binary, "serve", writeConfig(t, registryConfig(addr, dir, opts)))
 		cmd.Env = []string{"OTEL_TRACES_EXPORTER=none"}
 		return cmd
 	})
-	s := &RegistryServer{URL: "http://" + addr, Host: addr, Dir: dir, Stop: p.stop}
+	s := &RegistryServer{URL: "http://" + addr, Host: addr, Dir: dir, Stop: stop}
 	if opts.TokenLife == 0 && opts.Password == "" && opts.RedirectLife == 0 && opts.MaxBlobSize == 0 {
 		return s
 	}

@@ -84,7 +84,7 @@ func (s *S3Server) Ref(rest string) string { return "s3://" + Bucket + "/" + res
 
 func startMinIO(t testing.TB, binary string) *S3Server {
 	data, home := t.TempDir(), t.TempDir()
-	p, addr := startProcess(t, "/minio/health/cluster", func(addr string) *exec.Cmd {
+	stop, addr := serve(t, "/minio/health/cluster", func(addr string) *exec.Cmd {
 		cmd := exec.Command(binary, "server", "--quiet", "--address", addr, data)
 		cmd.Env = []string{
 			"HOME=" + home, "MINIO_ROOT_USER=" + AccessKey, "MINIO_ROOT_PASSWORD=" + SecretKey,
@@ -92,7 +92,7 @@ func startMinIO(t testing.TB, binary string) *S3Server {
 		}
 		return cmd
 	})
-	return &S3Server{URL: "http://" + addr, Stop: p.stop}
+	return &S3Server{URL: "http://" + addr, Stop: stop}
 }
 
 // MakeBucket adds a bucket.

@@ -3,7 +3,6 @@ package kernel
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -47,8 +46,7 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 	}
 	switch {
 	case err == nil:
-		text, _ := json.Marshal(now)
-		_ = os.WriteFile(memo, text, 0o644) // it only saves time
+		_ = atomicfile.WriteJSON(memo, now) // it only saves time
 		return k, nil
 	case missing == nil && ctx.Err() == nil:
 		l.log.Warn("keeping the cached kernel "+previous.Release, "error", err)

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/vmm"
 )
 
@@ -19,7 +20,7 @@ func Benchmark(b *testing.B, driver vmm.Driver, spec vmm.Spec, request string) {
 			samples[phase], last = append(samples[phase], time.Since(last)), time.Now()
 		}
 		lap("launch")
-		check(b, g.Connect())
+		fatal.If(b, g.Connect())
 		lap("connect")
 		g.Ask(request)
 		lap("reply")

@@ -20,6 +20,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
@@ -126,10 +127,8 @@ func (b *Builds) cleanUpLoop() {
 			}
 			b.expireUploads(owner.Name())
 		}
-		select {
-		case <-b.ctx.Done():
+		if pace.Sleep(b.ctx, cleanUpInterval) != nil {
 			return
-		case <-time.After(cleanUpInterval):
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 // Lease names the process that leads. Each write of it is a renewal.
@@ -28,7 +29,7 @@ func (c *Cluster) Lead(ctx context.Context, do func(context.Context)) {
 	hostname, _ := os.Hostname() // it is only for people to read
 	me := Lease{hostname + "_" + rand.Text()}
 	var seen uint64
-	for since := time.Now(); ctx.Err() == nil; sleep(ctx, leaseInterval) {
+	for since := time.Now(); ctx.Err() == nil; _ = pace.Sleep(ctx, leaseInterval) {
 		lease, err := c.Leases.Read(ctx, leaseName)
 		if err != nil && !errors.Is(err, errkind.ErrNotFound) {
 			continue
@@ -57,7 +58,7 @@ func (c *Cluster) hold(ctx context.Context, lease Entry[Lease], do func(context.
 		defer close(done)
 		do(leading)
 	}()
-	for sleep(leading, leaseInterval) {
+	for pace.Sleep(leading, leaseInterval) == nil {
 		asked := time.Now()
 		if renewed, err := c.Leases.Swap(leading, lease); err == nil {
 			lease = renewed
@@ -71,13 +72,4 @@ func (c *Cluster) hold(ctx context.Context, lease Entry[Lease], do func(context.
 	defer cancel()
 	lease.Value = Lease{}
 	_, _ = c.Leases.Swap(releasing, lease) // or else it runs out
-}
-
-// sleep returns false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }

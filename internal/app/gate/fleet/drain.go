@@ -16,6 +16,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/sandbox"
@@ -67,11 +68,8 @@ func (n *Node) settleLoop(ctx context.Context) {
 		if err != nil && !failing && ctx.Err() == nil {
 			n.Log.Warn("the records of moved sandboxes will be brought up to date later", "error", err)
 		}
-		select {
-		case <-ctx.Done():
+		if failing = err != nil; pace.Sleep(ctx, settleInterval) != nil {
 			return
-		case <-time.After(settleInterval):
-			failing = err != nil
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/control"
 	"github.com/sbxkit/sbxkit/internal/app/gate/envd"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 const (
@@ -112,12 +113,7 @@ func (f *Front) keyless(to func(*call, *http.Request) answer) api.Handler {
 // Run ends the stored sandboxes whose time is up or whose key was removed, until ctx ends.
 func (f *Front) Run(ctx context.Context) {
 	defer f.transport.CloseIdleConnections()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(sweepInterval):
-		}
+	for pace.Sleep(ctx, sweepInterval) == nil {
 		if err := f.sweep(ctx); err != nil && ctx.Err() == nil {
 			f.log.Warn("ending stored sandboxes", "error", err)
 		}

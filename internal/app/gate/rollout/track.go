@@ -10,6 +10,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 const (
@@ -78,10 +79,8 @@ func (t *track) pursue(ctx context.Context, want cluster.Assigned) {
 				t.setFailure(want.Version, err)
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if pace.Sleep(ctx, pause) != nil {
 			return
-		case <-time.After(pause):
 		}
 	}
 }
