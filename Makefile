@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 # What imports Kubernetes is compiled once: not again with -race, nor for arm64.
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$ -e /kube$$ -e /sbxgate$$)
 
-.PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fleet fuzz soak soak-host soak-race soak-lab bench bench-driver
+.PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fleet fuzz soak soak-race soak-lab bench bench-driver
 
 build:
 	go build -o bin/ ./cmd/...
@@ -67,15 +67,14 @@ fleet: build
 
 FUZZTIME = 30s
 fuzz: tools
-	scripts/fuzz $(FUZZTIME)
+	FUZZTIME=$(FUZZTIME) scripts/soak ' Fuzz'
 
-soak: soak-host fuzz soak-race soak-lab
-
-soak-host: images
+# PART=REGEXP runs some. What has passed on these files is not run again.
+soak: images
 	scripts/install-tools soak
 	scripts/base-image services
 	scripts/base-image clients
-	go test -tags soak -run '^TestSoak' -count=1 -p 1 -timeout 3h -v ./...
+	FUZZTIME=$(FUZZTIME) scripts/soak '$(PART)'
 
 # Supervisors and page servers have no terminal, so their reports go to files.
 # The agent must stay static.
@@ -90,7 +89,7 @@ soak-race: images
 soak-lab: images build
 	go test -tags soak -c -o bin/soak.test ./e2e
 	cd e2e && SBX_LAB_ALL=1 SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/soak.test -test.v -test.timeout 4h \
-		-test.skip 'TestSoak(Claim|Build|Interrupts)' || [ $$? = 77 ]
+		-test.skip 'TestSoak(Claim|Build|Interrupts|Gateway)' || [ $$? = 77 ]
 
 # Static, as releases are built.
 BENCH = .

@@ -57,6 +57,7 @@ func run(t *testing.T, worlds, schedulesEach int) tally {
 					w.runSchedule()
 				}
 				w.runSnapshots(schedulesEach / 4)
+				w.runLazyStarts(schedulesEach / 10)
 			})
 		}
 	})

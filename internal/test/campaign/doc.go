@@ -1,5 +1,5 @@
 // Package campaign is a test: seeded schedules of faults against push, copy,
-// prune, pull, gc and the storing of a snapshot, over all three stores.
+// prune, pull, gc, a lazy start and the storing of a snapshot, over all three stores.
 //
 // A world is a store and a host that live through a run of schedules. Each
 // schedule runs one job under faults: a bad network, kill -9 or a full disk.

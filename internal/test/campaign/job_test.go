@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/node/publish"
 	"github.com/sbxkit/sbxkit/registry"
+	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 const name = "web"
@@ -28,11 +29,12 @@ const (
 	prune  = "prune"
 	pull   = "pull"
 	gc     = "gc"
-	// A snapshot's schedules are apart from the others'.
+	// The schedules of these are apart from the others'.
 	snapshot = "snapshot"
+	lazy     = "lazy start"
 )
 
-var jobKinds = []string{push, mirror, prune, pull, gc, snapshot}
+var jobKinds = []string{push, mirror, prune, pull, gc, snapshot, lazy}
 
 func freesSpace(kind string) bool { return kind == prune || kind == gc }
 
@@ -49,6 +51,9 @@ type job struct {
 	// Capture is what a snapshot stores, and Previous the one before it.
 	Capture  *publish.Capture
 	Previous digest.Digest
+	// Original is what a lazy start must read. With NoFill, only its reads download.
+	Original *snapshotfmt.Bundle
+	NoFill   bool
 	// DieAt, if set, is the change to a filesystem at which the process is killed.
 	DieAt int
 }
@@ -80,8 +85,11 @@ func (j job) run(ctx context.Context) error {
 	if j.Impatient {
 		opts.Attempts, opts.StallTimeout = 3, 400*time.Millisecond
 	}
-	if j.Kind == snapshot {
+	switch j.Kind {
+	case snapshot:
 		return j.snapshot(ctx)
+	case lazy:
+		return j.startLazily(ctx)
 	}
 	store, err := registry.Open(ctx, j.Store, opts)
 	if err != nil {
@@ -147,6 +155,8 @@ func (j job) cache() *cache.Cache { return cache.Open(j.host()) }
 func (j job) host() (home.Dirs, config.Config) {
 	dirs, _ := home.Find(j.Home) // it is absolute
 	settings := config.Default()
-	settings.Proxy = j.Proxy
+	if settings.Proxy = j.Proxy; j.Impatient {
+		settings.LazyTimeout = time.Second
+	}
 	return dirs, settings
 }

@@ -160,7 +160,7 @@ func (w *world) runInTrouble(j job, trouble string) error {
 // runAndKill runs j as a process, which is killed at a random request or a
 // random change to its disk, if it gets so far.
 func (w *world) runAndKill(j job) error {
-	at := 1 + w.random.IntN(map[string]int{push: 35, mirror: 60, prune: 20, pull: 35, gc: 20, snapshot: 90}[j.Kind])
+	at := 1 + w.random.IntN(map[string]int{push: 35, mirror: 60, prune: 20, pull: 35, gc: 20, snapshot: 90, lazy: 10}[j.Kind])
 	if w.place.Proxy == nil || j.Kind == pull || j.Kind == gc || j.Kind == snapshot && at%3 == 0 {
 		j.DieAt = at
 	}
@@ -253,9 +253,14 @@ func (w *world) checkHost(j job, succeeded bool) {
 func (w *world) requireRight(lease *cache.Lease) {
 	w.t.Helper()
 	defer lease.Close()
-	i := slices.IndexFunc(w.templates, func(tpl *snapshottest.Template) bool { return string(tpl.Digest) == lease.Digest })
+	snapshottest.RequireSameFiles(w.t, &lease.Bundle, w.template(digest.Digest(lease.Digest)).Bundle)
+}
+
+func (w *world) template(d digest.Digest) *snapshottest.Template {
+	w.t.Helper()
+	i := slices.IndexFunc(w.templates, func(tpl *snapshottest.Template) bool { return tpl.Digest == d })
 	if i < 0 {
-		w.t.Fatalf("the host has %s, which was never built", lease.Digest)
+		w.t.Fatalf("the host has %s, which was never built", d)
 	}
-	snapshottest.RequireSameFiles(w.t, &lease.Bundle, w.templates[i].Bundle)
+	return w.templates[i]
 }
