@@ -154,3 +154,6 @@ func (p *Process) Log() string {
 	text, _ := os.ReadFile(p.log) // it may not have started
 	return string(text)
 }
+
+// PID is that of its present run.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
