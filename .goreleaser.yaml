@@ -28,7 +28,7 @@ builds:
 # One archive for all: sbxbuild and sbxgate look for sbxagent beside themselves.
 archives:
   - formats: [tar.gz]
-    files: [README.md, docs/*, internal/app/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/kubernetes/*, deploy/github/*.yml]
+    files: [README.md, docs/*, internal/app/daemon/openapi.yaml, deploy/Containerfile, deploy/systemd/*, deploy/helm/**/*, deploy/github/*.yml]
 
 checksum:
   name_template: SHA256SUMS

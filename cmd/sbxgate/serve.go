@@ -100,7 +100,7 @@ func addMachineFlags(flags *pflag.FlagSet, config *gate.Config, options *host.Op
 
 func addReportFlags(flags *pflag.FlagSet, config *gate.Config) {
 	flags.StringVar(&config.StatusAddress, "status-address", "", "also serve /healthz, /readyz and /metrics on `HOST:PORT`")
-	flags.StringVar(&config.AuditLog, "audit-log", "", "append a line for each call to `FILE` (default: gateway.jsonl among the host's logs)")
+	flags.StringVar(&config.AuditLog, "audit-log", "", "append a line for each call to `FILE`, or - for standard output (default: gateway.jsonl among the host's logs)")
 }
 
 func prepare(cmd *cobra.Command, config *gate.Config, options *host.Options) (err error) {

@@ -42,7 +42,7 @@ def equal(got: object, want: object) -> None:
 def refused(do: Callable[[], object], words: str) -> None:
     try:
         do()
-    except e2b.SandboxException as failure:
+    except (e2b.SandboxException, e2b.ServiceBusyException) as failure:
         assert words in str(failure), failure
     else:
         raise AssertionError(f"no failure that says {words!r}")
@@ -193,7 +193,7 @@ def drain() -> None:
         sh(box, "echo work >file")
     paused.pause()
     rebooted.pause(keep_memory=False)
-    with load([boxes["a"], connect(boxes["b"], 1)]):
+    with load([boxes["a"], spread({"a"}, network=RULES)["a"], connect(boxes["b"], 1)]):
         ask("stop", "a")
     equal([ask("where", name) for name in names[1:]], ["", "", ""])
     equal([listed(1)[box.sandbox_id] for box in (ruled, paused)], ["running", "paused"])

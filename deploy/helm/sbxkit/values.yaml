@@ -45,7 +45,7 @@ node:
   firecracker: /opt/firecracker
   # Set this if pods' addresses are IPv6.
   ipv6: false
-  # Guests count as the pod's.
+  # Guests that are not jailed count as the pod's.
   resources:
     requests: {cpu: "2", memory: 4Gi}
   priorityClassName: ""
@@ -56,6 +56,8 @@ gateway:
   replicas: 2
   # A Secret of the type tls. With none, the gateway serves plain HTTP, for an ingress to wrap.
   tlsSecret: ""
+  # In place of store.credentialsSecret. A gateway needs only to read the SandboxTemplates' references.
+  credentialsSecret: ""
   service:
     type: ClusterIP
     port: 3000

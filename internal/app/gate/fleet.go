@@ -80,6 +80,9 @@ func RunNode(ctx context.Context, c NodeConfig) error {
 	if err != nil {
 		return err
 	}
+	if err := g.keepRecordsAs("node"); err != nil {
+		return err
+	}
 	g.door.tls, g.https = mutual, !strings.HasPrefix(c.Domain, "localhost")
 	started := context.AfterFunc(ctx, g.cancel)
 	node, err := g.join(c)

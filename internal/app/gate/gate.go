@@ -26,6 +26,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/local"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/pace"
@@ -52,7 +54,7 @@ type Config struct {
 	Domain string
 	// StatusAddress, if set, serves health and metrics.
 	StatusAddress string
-	// AuditLog is a file. The default is gateway.jsonl among the host's logs.
+	// AuditLog is a file, or - for standard output. The default is gateway.jsonl among the host's logs.
 	AuditLog string
 	Log      *slog.Logger
 	// Listening, if set, is told the gateway's URL before the first request.
@@ -117,6 +119,17 @@ func open(ctx context.Context, config Config, keys tenant.Keys) (g *gateway, err
 	return g, nil
 }
 
+// keepRecordsAs refuses the sandboxes that the other command left here. Each knows
+// only its own keys, and ends the sandboxes of a key that it does not know.
+func (g *gateway) keepRecordsAs(command string) error {
+	path := filepath.Join(Dir(g.Dirs), "command")
+	last, _ := os.ReadFile(path) // there is none at first
+	if len(last) > 0 && string(last) != command && service.HasSandboxes(Dir(g.Dirs)) {
+		return errkind.Invalid(fmt.Errorf("%s has sandboxes of `sbxgate %s`, whose keys `sbxgate %s` lacks: kill them through that first, or set SBX_HOME to another directory", Dir(g.Dirs), last, command))
+	}
+	return atomicfile.WriteUnflushed(path, []byte(command))
+}
+
 func (g *gateway) closeLater(c io.Closer) { g.closers = append(g.closers, func() { c.Close() }) }
 
 func (g *gateway) close() {
@@ -132,6 +145,9 @@ func Run(ctx context.Context, config Config) error {
 	g, err := open(ctx, config, Keys(config.Dirs))
 	defer g.close()
 	if err != nil {
+		return err
+	}
+	if err := g.keepRecordsAs("serve"); err != nil {
 		return err
 	}
 	node, settings := g.machine(g.Host), g.settings()
@@ -163,7 +179,7 @@ func (g *gateway) mount(b builds.Config) {
 	control.Mount(g.router, g.service, g.Domain)
 	envd.Mount(g.ctx, g.router, g.service, g.PrivatePorts)
 	g.mountMCP()
-	b.Service, b.Keys, b.Dirs, b.VMM, b.Kernel, b.Log = g.service, g.keys, g.Dirs, g.VMM, g.Kernel, g.Log
+	b.Service, b.Room, b.Keys, b.Dirs, b.VMM, b.Kernel, b.Log = g.service, g.Host.Room, g.keys, g.Dirs, g.VMM, g.Kernel, g.Log
 	building := builds.Open(g.ctx, b)
 	building.Mount(g.router)
 	g.background.Go(building.Wait)
@@ -177,6 +193,7 @@ func (g *gateway) cleanUpLoop(ctx context.Context) {
 			// A directory of keys that is missing as a whole is a fault, not a removal.
 			_, missing := os.Stat(g.keys.Dir)
 			if _, err := g.keys.Find(id); errors.Is(err, tenant.ErrUnknown) && missing == nil {
+				g.Log.Info("ending what the removed key " + id + " had")
 				if err := g.service.Purge(ctx, id); err != nil {
 					g.Log.Warn("cleaning up after a removed key", "error", err)
 				}

@@ -76,16 +76,24 @@ func TestARenewedCertificateIsServedOnceItIsWhole(t *testing.T) {
 	}
 }
 
+func runInBackground(t *testing.T, config Config) (url string) {
+	listening, ended := make(chan string, 1), make(chan error, 1)
+	config.Listening = func(url string) { listening <- url }
+	go func() { ended <- Run(t.Context(), config) }()
+	select {
+	case url = <-listening:
+		t.Cleanup(func() { <-ended })
+	case err := <-ended:
+		t.Fatal(err)
+	}
+	return url
+}
+
 func TestRoutesOfBuildsAndMCPNeedAKey(t *testing.T) {
 	config := newConfig(t)
 	removed := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
 	must(0, Keys(config.Dirs).Remove("a"))
-	ctx, stop := context.WithCancel(t.Context())
-	listening, ended := make(chan string, 1), make(chan error)
-	config.Listening = func(url string) { listening <- url }
-	go func() { ended <- Run(ctx, config) }()
-	defer func() { stop(); <-ended }()
-	url := <-listening
+	url := runInBackground(t, config)
 	for _, route := range []string{
 		"POST /v3/templates", "GET /templates/a/files/" + strings.Repeat("0", 64), "POST /v2/templates/a/builds/b", "GET /templates/a/builds/b/status",
 		"POST /templates/tags", "DELETE /templates/tags", "GET /templates/a/tags", "GET /templates/aliases/a", "GET /mcp", "POST /mcp", "DELETE /mcp",
@@ -146,5 +154,30 @@ func TestIdleConnectionsMakeWayForNewcomers(t *testing.T) {
 	reply.Body.Close()
 	if _, err := idle[0].Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		t.Errorf("the oldest idle connection: got %v, want its end", err)
+	}
+}
+
+func TestAGatewayLeavesANodesSandboxesAlone(t *testing.T) {
+	config := newConfig(t)
+	must(0, (&gateway{Config: config}).keepRecordsAs("node"))
+	record := filepath.Join(Dir(config.Dirs), "sandboxes", "a.json")
+	must(0, errors.Join(os.Mkdir(filepath.Dir(record), 0o700), os.WriteFile(record, []byte("{}"), 0o600)))
+	if err := Run(t.Context(), config); err == nil || !strings.Contains(err.Error(), "has sandboxes of `sbxgate node`") {
+		t.Errorf("got %v", err)
+	}
+	must(0, os.Remove(record))
+	must(0, (&gateway{Config: config}).keepRecordsAs("serve"))
+}
+
+func TestABuildNeedsRoom(t *testing.T) {
+	config := newConfig(t)
+	config.Host = must(host.Open(host.Options{Home: t.TempDir(), Limits: host.Limits{Memory: 512 << 20}}))
+	key := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+	config.Allow = []string{"registry.test"}
+	url := runInBackground(t, config)
+	_, id, _ := strings.Cut(ask(url, "POST /v3/templates", `{"name": "a", "memoryMB": 1024}`, "X-API-Key", key), `"buildID":"`)
+	id, _, _ = strings.Cut(id, `"`)
+	if got := ask(url, "POST /v2/templates/a/builds/"+id, `{"fromImage": "registry.test/a"}`, "X-API-Key", key); !strings.HasPrefix(got, "429") || !strings.Contains(got, "memory") {
+		t.Errorf("got %s", got)
 	}
 }

@@ -120,6 +120,9 @@ func (g *gateway) serve(handler http.Handler) error {
 }
 
 func openAudit(c Config) (*os.File, error) {
+	if c.AuditLog == "-" {
+		return os.Stdout, nil
+	}
 	path := cmp.Or(c.AuditLog, filepath.Join(c.Dirs.Logs(), "gateway.jsonl"))
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err

@@ -14,6 +14,7 @@ spec:
       additionalPrinterColumns:
         - {name: Address, type: string, jsonPath: .spec.address}
         - {name: Draining, type: boolean, jsonPath: .spec.draining}
+        - {name: Drained, type: boolean, jsonPath: .spec.drained}
         - {name: Running, type: integer, jsonPath: .spec.room.running}
         - {name: Free-Bytes, type: integer, jsonPath: .spec.room.memory}
         - {name: VMM, type: string, jsonPath: '.spec.profile.vmms[0].name'}

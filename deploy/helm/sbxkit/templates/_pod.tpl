@@ -36,7 +36,7 @@ env:
   - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
 envFrom:
-  - secretRef: {name: {{ $values.store.credentialsSecret | quote }}, optional: true}
+  - secretRef: {name: {{ (get $values .role).credentialsSecret | default $values.store.credentialsSecret | quote }}, optional: true}
 resources: {{ toJson (get $values .role).resources }}
 # Nothing answers until the API server has, once.
 startupProbe:

@@ -33,6 +33,7 @@ spec:
           args:
             - serve
             - --listen=:3000
+            - --audit-log=-
             {{- if .Values.gateway.tlsSecret }}
             - --tls-cert=/etc/sbxkit/public/tls.crt
             - --tls-key=/etc/sbxkit/public/tls.key

@@ -34,7 +34,8 @@ rules:
   - {apiGroups: [sbxkit.github.io], resources: [sandboxnodes, sandboxtemplates], verbs: [list, watch]}
   - {apiGroups: [sbxkit.github.io], resources: [sandboxtemplates/status], verbs: [update]}
   - {apiGroups: [sbxkit.github.io], resources: [nodeassignments], verbs: [list, watch, create, update]}
-  - {apiGroups: [sbxkit.github.io], resources: [tenanttemplates, movedsandboxes], verbs: [get, list, watch]}
+  - {apiGroups: [sbxkit.github.io], resources: [tenanttemplates], verbs: [list, watch]}
+  - {apiGroups: [sbxkit.github.io], resources: [movedsandboxes], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [sbxkit-controller], verbs: [get, update]}
   - {apiGroups: [""], resources: [events], verbs: [create]}

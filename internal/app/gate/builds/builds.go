@@ -36,6 +36,8 @@ type Config struct {
 	Service *service.Service
 	// Pull is as at host.Host.
 	Pull func(ctx context.Context, ref string) (*host.Template, error)
+	// Room is as at host.Host.
+	Room func() (host.Room, error)
 	// Signer, if set, signs the templates.
 	Signer *sign.PrivateKey
 	// Forget deletes a template from its store.

@@ -11,6 +11,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/api"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
@@ -132,6 +133,10 @@ func (b *Builds) trigger(w http.ResponseWriter, r *http.Request, t *tenant.Tenan
 	}
 	if err := b.Service.CheckStored(t, 0); err != nil {
 		return err
+	}
+	// A build's guest shares no pages, and may use all of its memory.
+	if room, err := b.Room(); err == nil && !room.Memory.Holds(next.memory) {
+		return &errkind.NoRoom{Resource: "memory", Detail: fmt.Sprintf("a build needs %s, and %s is free", units.FormatSize(next.memory), units.FormatSize(room.Memory.Free))}
 	}
 	if j.alone, err = b.begin(t, next); err != nil {
 		return err

@@ -24,12 +24,14 @@ type Member struct {
 	AllowOtherHost bool `json:"allowOtherHost,omitempty"`
 	// Draining means that it takes no claims. It may still hold sandboxes.
 	Draining bool `json:"draining"`
-	Room     Room `json:"room"`
+	// Drained means that it holds none either, running or paused.
+	Drained bool `json:"drained"`
+	Room    Room `json:"room"`
 	// Templates are the operator's, by name.
 	Templates map[string]Report `json:"templates,omitempty"`
 	// Uses go by tenants' IDs.
 	Uses map[string]Use `json:"uses,omitempty"`
-	// Renewed is by its own clock, and only for people to read.
+	// Renewed is by its own clock, so nothing that must be right goes by it.
 	Renewed time.Time `json:"renewed"`
 }
 
@@ -53,11 +55,10 @@ type Use struct {
 	Running int   `json:"running,omitempty"`
 	Paused  int   `json:"paused,omitempty"`
 	Memory  int64 `json:"memory,omitempty"`
-	Stored  int64 `json:"stored,omitempty"`
 }
 
 func (u Use) plus(sign int, v Use) Use {
-	return Use{u.Running + sign*v.Running, u.Paused + sign*v.Paused, u.Memory + int64(sign)*v.Memory, u.Stored + int64(sign)*v.Stored}
+	return Use{u.Running + sign*v.Running, u.Paused + sign*v.Paused, u.Memory + int64(sign)*v.Memory}
 }
 
 // TagLength is the length of every Tag.

@@ -40,8 +40,6 @@ type Moved struct {
 	Ref string `json:"ref"`
 	// Node holds it. It is empty while the sandbox lies in the store for any node to win.
 	Node string `json:"node,omitempty"`
-	// Template is the ID of the one that it came from.
-	Template string `json:"template,omitempty"`
 	// Ends is when its time runs out, if it ever does.
 	Ends time.Time `json:"ends,omitzero"`
 	// Platform and Memory are for a Need.

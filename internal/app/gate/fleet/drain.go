@@ -178,7 +178,7 @@ func (d *drain) plan(ctx context.Context) (leavers []service.Record, stayers []s
 			return err
 		}
 		if !slices.ContainsFunc(members, func(m cluster.Entry[cluster.Member]) bool {
-			return m.Name != d.Membership.Name && !m.Value.Draining && m.Value.Accepts(platform)
+			return m.Name != d.Membership.Name && !m.Value.Draining && time.Since(m.Value.Renewed) < 2*cluster.SilentAfter && m.Value.Accepts(platform)
 		}) {
 			return errors.New("no other node fits it")
 		}
@@ -209,6 +209,9 @@ func (d *drain) keep(ctx context.Context, stayers []stayer) {
 	byReason := map[string][]string{}
 	var running []service.Record
 	for _, s := range stayers {
+		if d.final {
+			d.parked.Store(s.NodeID, true)
+		}
 		if _, known := d.reported.Swap(s.ID, true); !known || d.final {
 			d.Log.Warn(fmt.Sprintf("%s cannot move: %v", s.NodeID, s.why))
 			byReason[s.why.Error()] = append(byReason[s.why.Error()], s.NodeID)
@@ -265,7 +268,7 @@ func (d *drain) store(ctx context.Context, box service.Sandbox) error {
 		return err
 	}
 	t := d.ledger.get(box.ID)
-	t.Phase, t.Next = leaving, cluster.Moved{Tenant: box.Tenant, Ref: d.vault.newRef(box.Record), Template: box.TemplateID, Memory: box.Machine.Memory}
+	t.Phase, t.Next = leaving, cluster.Moved{Tenant: box.Tenant, Ref: d.vault.newRef(box.Record), Memory: box.Machine.Memory}
 	if !box.AutoPause {
 		t.Next.Ends = box.Until
 	}

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -328,4 +329,34 @@ func TestASealedRecordServesOnlyWhereItWasPut(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 	}
+}
+
+func TestASandboxServesUntilItsTurnInAStop(t *testing.T) {
+	r := newRig(t)
+	a, f := r.node("a"), r.front()
+	// This one's report comes after the other was paused for a look, and before it moves.
+	leaver, stayer := f.create(withRules), f.create(withRules)
+	f.write(stayer, "a-private-value")
+	r.node("b")
+	announce := a.Membership.Announce
+	a.Membership.Announce = func(ctx context.Context, e cluster.Event) error {
+		f.write(leaver, "work")
+		return announce(ctx, e)
+	}
+	a.stop()
+	f.wantDisk(leaver, "work")
+	equal(t, "drained, with one left", must(r.Members.Read(t.Context(), "a")).Value.Drained, false)
+	f.want(http.StatusNoContent, "DELETE "+stayer.path(), "")
+	must(0, a.Membership.Publish(t.Context()))
+	equal(t, "drained", must(r.Members.Read(t.Context(), "a")).Value.Drained, true)
+}
+
+func TestANodeThatCannotOpenIsNotTakenForEmpty(t *testing.T) {
+	r := newRig(t)
+	a, f := r.node("a"), r.front()
+	box := f.create("")
+	a.kill()
+	r.node("b")
+	must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Address, m.Draining = "127.0.0.1:1", true }))
+	f.want(http.StatusServiceUnavailable, "GET "+box.path(), "")
 }

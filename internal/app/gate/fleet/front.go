@@ -23,8 +23,10 @@ const (
 	maxFaults = 2
 	// guessRate is how many times a second callers may make a Front look beyond its views
 	// for something that may not exist, and searchRate how often it asks every node.
-	guessRate, searchRate = 50, 20
-	sweepInterval         = time.Minute
+	guessRate, searchRate = 50, 80
+	// Callers are grouped by address, and each group has a quarter of searchRate.
+	callerGroups  = 256
+	sweepInterval = time.Minute
 )
 
 // Front passes calls to nodes. It holds nothing that another Front lacks.
@@ -37,12 +39,16 @@ type Front struct {
 	tallies   tallies
 	guesses   *rate.Limiter
 	searches  *rate.Limiter
+	callers   [callerGroups]*rate.Limiter
 	log       *slog.Logger
 }
 
 // OpenFront returns once its views are filled, and keeps them so until ctx ends.
 func OpenFront(ctx context.Context, c *cluster.Cluster, keys tenant.Keys, secrets string) (_ *Front, err error) {
 	f := &Front{keys: keys, guesses: rate.NewLimiter(guessRate, 2*guessRate), searches: rate.NewLimiter(searchRate, 2*searchRate), log: c.Log}
+	for i := range f.callers {
+		f.callers[i] = rate.NewLimiter(searchRate/4, searchRate/2)
+	}
 	if f.transport, err = newTransport(secrets); err != nil {
 		return nil, err
 	}

@@ -116,3 +116,11 @@ func TestANodeAnswersOnlyGateways(t *testing.T) {
 		equal(t, who+" is answered", err == nil, who == "a gateway")
 	}
 }
+
+func TestATemplateThatNoNodeServesIsNoMatterOfRoom(t *testing.T) {
+	r := newRig(t)
+	must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Templates = map[string]cluster.Report{"base": {Reason: "Unsigned"}} }))
+	if answer := r.front().want(http.StatusServiceUnavailable, "POST /sandboxes", ""); !strings.Contains(answer, "no node serves") {
+		t.Error(answer)
+	}
+}

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"slices"
 	"sync"
@@ -16,10 +17,11 @@ import (
 // tally estimates what a tenant runs: what the nodes last said, and what this Front has
 // started since. It knows of no end, so the nodes are asked before anyone is refused.
 type tally struct {
-	mu       sync.Mutex
-	use      cluster.Use
-	counted  time.Time
-	starting int
+	// reserving is held by one create at a time, and mu never while nodes are asked.
+	reserving, mu sync.Mutex
+	use           cluster.Use
+	counted       time.Time
+	starting      int
 	// placed has when each node was last given one. Until then it may not have published it.
 	placed map[string]time.Time
 }
@@ -30,6 +32,8 @@ type tallies struct{ sync.Map }
 func (f *Front) reserve(ctx context.Context, t *tenant.Tenant) (settle func(node string, memory int64), _ error) {
 	found, _ := f.tallies.LoadOrStore(t.ID, &tally{placed: map[string]time.Time{}})
 	y := found.(*tally)
+	y.reserving.Lock()
+	defer y.reserving.Unlock()
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	if published := f.members.Use(t.ID); time.Since(y.counted) > cluster.RenewInterval {
@@ -38,7 +42,12 @@ func (f *Front) reserve(ctx context.Context, t *tenant.Tenant) (settle func(node
 		y.use.Running, y.use.Memory = max(y.use.Running, published.Running), max(y.use.Memory, published.Memory)
 	}
 	if y.check(t.Limits) != nil {
-		y.use, y.counted = f.count(ctx, t.ID, y), time.Now()
+		// Creates under way settle meanwhile, or they would count both here and on their nodes.
+		placed := maps.Clone(y.placed)
+		y.mu.Unlock()
+		use := f.count(ctx, t.ID, placed)
+		y.mu.Lock()
+		y.use, y.counted = use, time.Now()
 	}
 	if err := y.check(t.Limits); err != nil {
 		return nil, err
@@ -63,9 +72,9 @@ func (y *tally) check(limits tenant.Limits) error {
 	return nil
 }
 
-func (f *Front) count(ctx context.Context, id string, y *tally) (use cluster.Use) {
+func (f *Front) count(ctx context.Context, id string, placed map[string]time.Time) (use cluster.Use) {
 	nodes := slices.DeleteFunc(f.heard(), func(m *cluster.Member) bool {
-		return m.Uses[id].Running == 0 && time.Since(y.placed[m.Name]) > cluster.SilentAfter
+		return m.Uses[id].Running == 0 && time.Since(placed[m.Name]) > cluster.SilentAfter
 	})
 	for _, box := range f.askEach(ctx, nodes, askHeld, question{Tenant: id}) {
 		if !box.Paused {

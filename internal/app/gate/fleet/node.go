@@ -56,6 +56,8 @@ type Node struct {
 	stored sync.Map
 	// stopping is set for good, and claims are refused from then on, as on a cordoned node.
 	stopping atomic.Bool
+	// parked has the ids on this machine of the sandboxes that a stop could not move.
+	parked sync.Map
 	// admitting and draining are each done by one at a time.
 	admitting, draining sync.Mutex
 }
@@ -74,6 +76,7 @@ func OpenNode(ctx context.Context, config NodeConfig) (_ *Node, err error) {
 	}
 	n.catalog.describe = n.Describe
 	n.Service.Node, n.Service.Catalog, n.Service.IDSuffix, n.Service.SignKey = n, n.catalog, cluster.Tag(member.Name), filepath.Join(n.Secrets, cluster.SignFile)
+	n.Service.NoStore = errNoStore
 	if n.service, err = service.Open(ctx, n.Service); err != nil {
 		return nil, err
 	}
@@ -92,6 +95,7 @@ func (n *Node) describe(m *cluster.Member) {
 			m.Room.Running += use.Running
 		}
 	}
+	m.Drained = n.closed() && len(m.Uses) == 0
 }
 
 func (n *Node) closed() bool { return n.stopping.Load() || n.Membership.Cordoned() }
@@ -152,12 +156,12 @@ func (n *Node) Fork(ctx context.Context, id string, opts []sandbox.StartOptions)
 	return n.machineOf(ctx, id).Fork(ctx, id, opts)
 }
 
-// Resume goes on while the node is cordoned, for the sandboxes that could not leave it.
+// Resume goes on in a drain, for the sandboxes that wait their turn, and those that a cordon leaves.
 func (n *Node) Resume(ctx context.Context, id string, opts sandbox.StartOptions) (service.Guest, error) {
 	if s := n.findStored(id); s != nil {
 		return s.resume(ctx, opts)
 	}
-	if n.stopping.Load() {
+	if _, parked := n.parked.Load(id); parked {
 		return nil, errStopping
 	} else if n.ledger.gaveUp(id) {
 		return nil, conclude(ctx, moved, errMoving)

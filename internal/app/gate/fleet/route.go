@@ -6,6 +6,8 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"hash/crc32"
+	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -17,7 +19,10 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 )
 
-var errNoNodes = unavailable("the fleet has no node")
+var (
+	errNoNodes = unavailable("the fleet has no node")
+	errNoFit   = api.Errorf(http.StatusServiceUnavailable, "no node serves this template: build it again if it is yours, or else ask the fleet's operator")
+)
 
 // need says what a node must have to start one of a tenant's templates, or one of the operator's.
 func (f *Front) need(ctx context.Context, t *tenant.Tenant, template string) (cluster.Need, relayed, error) {
@@ -44,6 +49,9 @@ func (c *call) place(need cluster.Need, what relayed) (last answer, _ *cluster.M
 	for faults := 0; len(need.Exclude) < maxTries && faults < maxFaults; {
 		node, err := c.members.Pick(need)
 		if err != nil {
+			if _, none := c.members.Pick(cluster.Need{}); len(need.Exclude) == 0 && none == nil {
+				last.err = errNoFit
+			}
 			break
 		}
 		a := c.send(node, what)
@@ -122,8 +130,10 @@ func (c *call) toSandbox(id string) answer {
 			if _, more := c.pickAny(cluster.Need{Exclude: refused}); !more {
 				return a // which has the reason
 			}
+		case a.err != nil && !errors.Is(a.err, errUnsent) && known && e.Value.Node == node.Name:
+			return a // it resumed the sandbox, and may have done the rest
 		case isStored(e), wasStored, nextKnown && (!known || next.Name != node.Name):
-		case !nextKnown, a.err != nil && next.Draining && len(next.Uses) == 0:
+		case !nextKnown, a.err != nil && next.Drained:
 			a.drop()
 			return c.toAny() // no node has it, and each knows how to say so
 		default:
@@ -253,7 +263,9 @@ func (c *call) signed(r *http.Request) answer {
 	if r.Method == http.MethodOptions {
 		return c.toAny()
 	}
-	if !c.searches.Allow() {
+	// One caller cannot use up the searches of all.
+	caller, _, _ := net.SplitHostPort(r.RemoteAddr)
+	if !c.callers[crc32.ChecksumIEEE([]byte(caller))%callerGroups].Allow() || !c.searches.Allow() {
 		return answer{err: &api.Error{Code: http.StatusTooManyRequests, Message: "too many signed URLs name no sandbox: use the host 49983-ID.DOMAIN", Retry: true}}
 	}
 	if found := c.askEach(r.Context(), c.heard(), askSigner, question{Method: r.Method, Query: r.URL.Query()}); len(found) > 0 {

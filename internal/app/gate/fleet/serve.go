@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"net/url"
-	"strings"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -68,8 +67,7 @@ func (n *Node) pass(w http.ResponseWriter, r *http.Request, call relayed, routes
 	if _, known := n.catalog.table.Get(call.Owned); call.Tenant != "" && !known {
 		n.catalog.refresh(ctx, call.Tenant)
 	}
-	if id, _ := envd.Addressee(r); n.vault.root == "" && id == "" && r.Method == http.MethodPost &&
-		(r.URL.Path == "/v3/templates" || strings.HasSuffix(r.URL.Path, "/snapshots")) {
+	if id, _ := envd.Addressee(r); n.vault.root == "" && id == "" && r.Method == http.MethodPost && r.URL.Path == "/v3/templates" {
 		return errNoStore
 	}
 	if id := call.Sandbox; id != "" {

@@ -75,7 +75,7 @@ func (f fleet) testRollout(t *testing.T) {
 	await(t, "the halt is announced", func() bool { return strings.Contains(fmt.Sprint(f.Events("app")), "Halted: 0 of 2 nodes serve bad") })
 	for got, want := range map[string]string{
 		f.table("sandboxtemplates", "app"):           "Ref=r.io/app:bad Pool=2 Nodes=2 Ready=2 Updated=0 State=Halted ",
-		f.table("sandboxnodes", "a"):                 "Address=a:1 Draining=false Running=0 ",
+		f.table("sandboxnodes", "a"):                 "Address=a:1 Draining=false Drained=false Running=0 ",
 		fmt.Sprint(status.Versions, status.Problems): "[{v1 2}] [{DoesNotRestore 1 [a] it is bad} {Waiting 1 [b] }]",
 	} {
 		if !strings.Contains(got, want) {

@@ -44,7 +44,9 @@ type Config struct {
 	Catalog Catalog
 	// SignKey, if set, is the path of the key that signs snapshots.
 	SignKey string
-	Log          *slog.Logger
+	// NoStore, if set, is the answer to a snapshot when there is no Store.
+	NoStore error
+	Log     *slog.Logger
 }
 
 // Service is safe for concurrent use.
@@ -99,6 +101,12 @@ const (
 )
 
 func (s *Service) path(kind, id string) string { return filepath.Join(s.config.Dir, kind, id+".json") }
+
+// HasSandboxes reports whether any is recorded in a Config's Dir.
+func HasSandboxes(dir string) bool {
+	records, _ := fs.Glob(os.DirFS(dir), sandboxesDir+"/*.json") // the pattern is sound
+	return len(records) > 0
+}
 
 // save waits for the disk only if the record describes something that outlasts a power cut.
 func (s *Service) save(kind, id string, record any, lasting bool) error {
