@@ -149,7 +149,6 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 		"FROM scratch\nRUN --mount=target=. a":           2,
 		"FROM base\nENV A=$HOME B=b\nCOPY $B /":          3,
 		"FROM base\nENV A=$HOME B=http\nEXPOSE $B":       3,
-		"FROM base\nCOPY --chown=$UID missing /":         2,
 		"FROM base\nCOPY $HOME/a missing /":              2,
 		"FROM base\nWORKDIR /\nRUN --mount=target=. a":   3,
 		"FROM base AS a\nONBUILD COPY missing /\nFROM a": 3,
@@ -162,10 +161,12 @@ func TestLintRefusesWhatNoBaseImageCouldMend(t *testing.T) {
 }
 
 func TestLintWarnsOfWhatItCannotSettle(t *testing.T) {
-	p := newProject(t, tree{"Dockerfile": "FROM base\nSTOPSIGNAL $SIGNAL"})
-	found, err := Lint(Options{File: p.opts.File})
-	if err != nil || len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], "Dockerfile:2: this line cannot be checked") {
-		t.Errorf("%v, with the warnings %q", err, found.Warnings)
+	for line, want := range map[string]string{"STOPSIGNAL $SIGNAL": "this line cannot be checked", "COPY --chown=$UID missing /": "missing not found"} {
+		p := newProject(t, tree{"Dockerfile": "FROM base\n" + line})
+		found, err := Lint(Options{File: p.opts.File})
+		if err != nil || !strings.Contains(strings.Join(found.Warnings, "\n"), "Dockerfile:2: "+want) {
+			t.Errorf("%s: %v, with the warnings %q", line, err, found.Warnings)
+		}
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/registry/image"
 )
 
@@ -33,8 +34,15 @@ func Lint(opts Options) (Findings, error) {
 	var problems []error
 	for _, s := range p.steps {
 		for _, o := range s.origins {
-			if o.kind == fromContext {
-				problems = append(problems, s.at.locate(p.unlessUnknown(s.at, contexts.selectFor(o))))
+			if o.kind != fromContext {
+				continue
+			}
+			err := p.unlessUnknown(s.at, contexts.selectFor(o))
+			// The first release passes a line whose owner only the base image knows, and jobs rely on that.
+			if a, copies := s.action.(copyAction); copies && strings.Contains(a.chown, unknown) && errors.Is(err, files.ErrNotFound) {
+				p.warn(s.at, "%v", err)
+			} else {
+				problems = append(problems, s.at.locate(err))
 			}
 		}
 	}
