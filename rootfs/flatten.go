@@ -67,7 +67,7 @@ func (f *flattener) flatten(ctx context.Context, layers []Layer) error {
 		return fmt.Errorf("the image has %d layers, %w of %d", len(layers), ErrLimit, MaxLayers)
 	}
 	for i, layer := range layers {
-		if i > 0 {
+		if i > 0 || len(f.root.Children) > 0 {
 			f.upper, f.purged = map[place]struct{}{}, map[*ext4.Node]bool{}
 		}
 		if err := readLayer(ctx, layer, func(r io.Reader) error { return f.applyLayer(ctx, r) }); err != nil {

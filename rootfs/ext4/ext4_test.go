@@ -48,7 +48,7 @@ func newWriter(t *testing.T, opts ext4.Options) (*ext4.Writer, string) {
 	return must(ext4.NewWriter(f, opts)), f.Name()
 }
 
-// write returns a filesystem that has passed e2fsck.
+// write returns a filesystem that has passed e2fsck and, if it is read-only, checkReopen.
 func write(t *testing.T, opts ext4.Options, build func(*ext4.Writer) children) string {
 	t.Helper()
 	w, path := newWriter(t, opts)
@@ -57,6 +57,9 @@ func write(t *testing.T, opts ext4.Options, build func(*ext4.Writer) children) s
 		t.Fatalf("Finish = %d, %v", size, err)
 	}
 	testimage.Fsck(t, path)
+	if opts == (ext4.Options{}) {
+		checkReopen(t, path)
+	}
 	return path
 }
 

@@ -95,17 +95,18 @@ func placeXattrs(attrs map[string]string) (inInode, inBlock []xattr, err error) 
 	return inInode, inBlock, nil
 }
 
+const aclNamedUser, aclNamedGroup = 2, 8
+
 // diskACL converts an ACL from the system calls' form to ext4's, in which only
 // the entries for named users and groups have an id.
 func diskACL(value string) (string, error) {
-	const namedUser, namedGroup = 2, 8
 	acl := []byte(value)
 	if len(acl)%8 != 4 || le.Uint32(acl) != 2 {
 		return "", errors.New("not a POSIX ACL")
 	}
 	out := le.AppendUint32(nil, 1)
 	for entry := range slices.Chunk(acl[4:], 8) {
-		if tag := le.Uint16(entry); tag != namedUser && tag != namedGroup {
+		if tag := le.Uint16(entry); tag != aclNamedUser && tag != aclNamedGroup {
 			entry = entry[:4]
 		}
 		out = append(out, entry...)
