@@ -31,7 +31,9 @@ func (t *Table) WatchMemory() {
 	_, _ = unix.Seek(fd, 0, io.SeekEnd) // else the boot's lines are read too
 	log := &t.kernelLog
 	log.mu.Lock()
-	log.fd, log.buf = fd, make([]byte, 8<<10)
+	// Filled, so that its pages exist: it is read into when no memory is left, and a
+	// fault that fails after the only other process was killed panics the kernel.
+	log.fd, log.buf = fd, bytes.Repeat([]byte{' '}, 8<<10)
 	log.mu.Unlock()
 	go func() {
 		for {
