@@ -62,6 +62,9 @@ func (c *Client) call(ctx context.Context, op wire.Op, args, result wire.Record)
 	})
 }
 
+// Standby readies a guest that has just booted for a snapshot, whose clones each get a Setup.
+func (c *Client) Standby(ctx context.Context) error { return c.call(ctx, wire.OpStandby, nil, nil) }
+
 // Setup mounts the image in a guest that has just booted.
 func (c *Client) Setup(ctx context.Context, s wire.Setup) (wire.Info, error) {
 	var info wire.Info

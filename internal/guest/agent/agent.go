@@ -24,6 +24,8 @@ type agent struct {
 	network  network
 	hold     hold
 	secrets  secrets
+	// kernelReady says that prepareKernel has run.
+	kernelReady bool
 }
 
 // Run serves the host until the guest stops. It returns only on failure.
@@ -59,6 +61,8 @@ func handlerFor(op wire.Op) handler {
 	switch op {
 	case wire.OpSetup:
 		return decoded((*agent).setup)
+	case wire.OpStandby:
+		return (*agent).standBy
 	case wire.OpRenew:
 		return (*agent).renew
 	case wire.OpQuiesce:
@@ -162,6 +166,9 @@ func (a *agent) serve(op wire.Op, c *call) {
 // quiesce leaves the disks whole, so that no clone repeats the warm-up's writes.
 func (a *agent) quiesce(*call) (wire.Record, error) {
 	unix.Sync()
+	if a.identity.hostname == "" { // a guest on standby has none yet
+		return nil, nil
+	}
 	return nil, a.identity.mapFiles()
 }
 

@@ -55,6 +55,19 @@ func loadModule(path string) error {
 	return unix.FinitModule(int(f.Fd()), "", 0)
 }
 
+// standBy does what it can of setup with no drive.
+func (a *agent) standBy(*call) (wire.Record, error) {
+	return nil, errors.Join(a.prepareKernel(), a.identity.openRandom())
+}
+
+func (a *agent) prepareKernel() error {
+	if a.kernelReady {
+		return nil
+	}
+	a.kernelReady = true
+	return errors.Join(a.network.configure(), tuneKernel())
+}
+
 func (a *agent) setup(_ *call, s wire.Setup) (wire.Record, error) {
 	if err := a.enterRoot(s); err != nil {
 		return nil, err
@@ -62,7 +75,7 @@ func (a *agent) setup(_ *call, s wire.Setup) (wire.Record, error) {
 	if err := a.mounts.mountVolumes(s.Volumes); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(mountSystem(s), a.identity.install(s.Step), a.network.configure(), tuneKernel(), offerModules()); err != nil {
+	if err := errors.Join(mountSystem(s), a.identity.install(s.Step), a.prepareKernel(), offerModules()); err != nil {
 		return nil, err
 	}
 	openDevices()

@@ -40,7 +40,7 @@ type identity struct {
 	random                int
 }
 
-func (id *identity) install(step bool) (err error) {
+func (id *identity) install(step bool) error {
 	id.hostname = strings.Repeat("h", wire.HostnameLength)
 	id.machineID = strings.Repeat("m", wire.MachineIDLength)
 	files := map[string]string{
@@ -65,10 +65,17 @@ func (id *identity) install(step bool) (err error) {
 			return err
 		}
 	}
+	return errors.Join(id.openRandom(), id.mapFiles())
+}
+
+func (id *identity) openRandom() (err error) {
+	if id.random > 0 {
+		return nil
+	}
 	if id.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return fmt.Errorf("opening /dev/urandom: %w", err)
 	}
-	return id.mapFiles()
+	return nil
 }
 
 func backing(target string) string { return filepath.Join(private, filepath.Base(target)) }

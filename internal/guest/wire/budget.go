@@ -30,7 +30,7 @@ func classOf(request []byte) class {
 	switch op, _ := SplitRequest(request); op {
 	case OpDial:
 		return connection
-	case OpSetup, OpRenew, OpQuiesce, OpNetwork, OpPrepare, OpLookup, OpFlush, OpHold, OpRefresh, OpSealed:
+	case OpSetup, OpRenew, OpQuiesce, OpNetwork, OpPrepare, OpLookup, OpFlush, OpHold, OpRefresh, OpSealed, OpStandby:
 		return control
 	}
 	return command

@@ -39,6 +39,7 @@ const (
 	OpWrite                   // the host sends KindData, then KindEnd -> FileInfo
 	OpAccept                  // PathRequest; after KindDone the stream is a connection to a Mount's socket
 	OpTouch                   // Touch
+	OpStandby                 // do the part of OpSetup that needs no drive, so that a snapshot can hold it
 	opEnd
 )
 
@@ -47,6 +48,7 @@ func (op Op) String() string {
 	names := [...]string{
 		"", "setup", "renew", "park", "exec", "dial", "network", "prepare", "export", "import", "lookup", "flush", "hold", "refresh", "sealed",
 		"processes", "attach", "control", "usage", "stat", "list", "mkdir", "move", "remove", "watch", "read", "write", "accept", "touch",
+		"standby",
 	}
 	if op == 0 || int(op) >= len(names) {
 		return fmt.Sprintf("operation %d", uint8(op))

@@ -50,6 +50,8 @@ type Spec struct {
 	Volumes []string
 	// Step makes a VM whose changes are exported as a layer, not snapshotted.
 	Step bool
+	// Standby, if set, is restored in place of a boot. Such a VM cannot be snapshotted.
+	Standby *Standby
 	// Project and State are optional files behind ProjectDevice and StateDevice.
 	Project, State string
 	Network        egress.Config
@@ -68,9 +70,14 @@ type VM struct {
 }
 
 // Start returns a running guest, with the image mounted and its network up.
-func Start(ctx context.Context, spec Spec) (*VM, error) {
+func Start(ctx context.Context, spec Spec) (*VM, error) { return start(ctx, spec, (*VM).setUp) }
+
+// setUpFunc is the first talk with a guest's agent.
+type setUpFunc func(*VM, context.Context, Spec) error
+
+func start(ctx context.Context, spec Spec, setUp setUpFunc) (*VM, error) {
 	for attempt := 1; ; attempt++ {
-		m, err := boot(ctx, spec)
+		m, err := boot(ctx, spec, setUp)
 		if !errors.Is(err, errStaleCode) || attempt == 3 {
 			return m, err
 		}
@@ -87,15 +94,8 @@ func Start(ctx context.Context, spec Spec) (*VM, error) {
 // another CPU may run the old code, and panic on its breakpoint.
 var errStaleCode = errors.New("the emulator ran stale code: try again, or use one CPU")
 
-func boot(ctx context.Context, spec Spec) (*VM, error) {
-	agent, err := AgentPath()
-	if err != nil {
-		return nil, err
-	}
-	initramfs, scratch := filepath.Join(spec.Dir, "initramfs"), filepath.Join(spec.Dir, snapshotfmt.FileScratch)
-	if err := spec.Kernel.WriteInitramfs(initramfs, agent); err != nil {
-		return nil, err
-	}
+func boot(ctx context.Context, spec Spec, setUp setUpFunc) (_ *VM, err error) {
+	scratch := filepath.Join(spec.Dir, snapshotfmt.FileScratch)
 	if spec.Scratch != "" {
 		scratch = spec.Scratch
 	} else if err := ext4.WriteEmpty(scratch, ext4.EmptyOptions{Size: spec.Disk}); err != nil {
@@ -111,12 +111,10 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 		snapshotfmt.RoleRootfs: spec.Rootfs, snapshotfmt.RoleScratch: scratch,
 		snapshotfmt.RoleProject: spec.Project, snapshotfmt.RoleState: spec.State,
 	})
-	vm.Boot = &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: initramfs, CPUTemplate: spec.CPUTemplate, NeverSaved: spec.Step}
-	// The kernel passes these on as the agent's environment. Its runtime would take the
-	// slow first moments of a clone for a goroutine that hogs the CPU, and signal it.
-	vm.Boot.Args = []string{"GODEBUG=asyncpreemptoff=1,updatemaxprocs=0"}
-	if spec.Driver.Info().Name == "firecracker" {
-		vm.Boot.Args = append(vm.Boot.Args, "SBX_CHANNEL=vsock")
+	if spec.Standby != nil {
+		vm.Restore = &vmm.Restore{Memory: spec.Standby.Memory, State: spec.Standby.State}
+	} else if vm.Boot, err = spec.fromKernel(); err != nil {
+		return nil, err
 	}
 	process, err := machine.Launch(spec.Driver, vm)
 	if err != nil {
@@ -124,7 +122,7 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 	}
 	m := &VM{Machine: machine.Own(spec.Driver, process, spec.Console), driver: spec.Driver, spec: vm}
 	m.bundle = snapshotfmt.Bundle{Config: &snapshotfmt.Config{FormatVersion: snapshotfmt.Version, Machine: hardware}, Rootfs: spec.Rootfs, Scratch: scratch}
-	if err := m.setUp(ctx, spec); err != nil {
+	if err := m.connect(ctx, spec, setUp); err != nil {
 		if err = errors.Join(err, m.Close()); spec.CPUs > 1 && strings.Contains(m.Console().String(), "Oops: int3") {
 			err = errors.Join(err, errStaleCode)
 		}
@@ -133,10 +131,36 @@ func boot(ctx context.Context, spec Spec) (*VM, error) {
 	return m, nil
 }
 
-func (m *VM) setUp(ctx context.Context, spec Spec) error {
+func (spec Spec) fromKernel() (*vmm.Boot, error) {
+	agent, err := AgentPath()
+	if err != nil {
+		return nil, err
+	}
+	b := &vmm.Boot{Kernel: spec.Kernel.Path, Initrd: filepath.Join(spec.Dir, "initramfs"), CPUTemplate: spec.CPUTemplate, NeverSaved: spec.Step}
+	// The kernel passes these on as the agent's environment. Its runtime would take the
+	// slow first moments of a clone for a goroutine that hogs the CPU, and signal it.
+	b.Args = []string{"GODEBUG=asyncpreemptoff=1,updatemaxprocs=0"}
+	if spec.Driver.Info().Name == "firecracker" {
+		b.Args = append(b.Args, "SBX_CHANNEL=vsock")
+	}
+	return b, spec.Kernel.WriteInitramfs(b.Initrd, agent)
+}
+
+func (m *VM) connect(ctx context.Context, spec Spec, setUp setUpFunc) error {
 	errSlow := fmt.Errorf("the guest did not boot within %v", bootTimeout)
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, errSlow)
 	defer cancel()
+	err := m.Connect(ctx)
+	if err == nil {
+		err = setUp(m, ctx, spec)
+	}
+	if errors.Is(err, errSlow) {
+		return fmt.Errorf("%w%s", err, m.Console().Quote("its console ended with"))
+	}
+	return err
+}
+
+func (m *VM) setUp(ctx context.Context, spec Spec) error {
 	setup := wire.Setup{Rootfs: rootfsDevice, Scratch: scratchDevice, Shm: spec.Shm, Step: spec.Step, Volumes: spec.Volumes}
 	if spec.Library {
 		rootfs, err := os.Stat(spec.Rootfs)
@@ -145,17 +169,16 @@ func (m *VM) setUp(ctx context.Context, spec Spec) error {
 		}
 		setup.ModulesOffset, setup.ModulesSize = rootfs.Size()-spec.Kernel.LibrarySize, spec.Kernel.LibrarySize
 	}
-	err := m.Connect(ctx)
-	var info wire.Info
-	if err == nil {
-		info, err = m.Guest.Setup(ctx, setup)
-		err = m.Explain(err)
+	if spec.Standby != nil {
+		// Or what Setup makes would bear the time of the snapshot.
+		if err := m.Guest.Refresh(ctx); err != nil {
+			return m.Explain(err)
+		}
 	}
+	info, err := m.Guest.Setup(ctx, setup)
 	switch {
-	case errors.Is(err, errSlow):
-		return fmt.Errorf("%w%s", err, m.Console().Quote("its console ended with"))
 	case err != nil:
-		return err
+		return m.Explain(err)
 	case info.Protocol != wire.Protocol:
 		return fmt.Errorf("sbxagent speaks protocol %d and this program %d: install them together", info.Protocol, wire.Protocol)
 	}
@@ -182,11 +205,18 @@ func (m *VM) Snapshot(ctx context.Context) (*snapshotfmt.Bundle, error) {
 	if bundle.Config.Platform, err = platform.Describe(m.driver, []byte(m.cpuInfo), spec.Boot.CPUTemplate); err != nil {
 		return nil, err
 	}
+	if err := m.save(ctx, bundle.Memory, bundle.VMState); err != nil {
+		return nil, err
+	}
+	return &bundle, nil
+}
+
+func (m *VM) save(ctx context.Context, memory, state string) error {
 	if err := m.Channel().Quiesce(ctx); err != nil {
-		return nil, m.Explain(fmt.Errorf("quieting the guest: %w", err))
+		return m.Explain(fmt.Errorf("quieting the guest: %w", err))
 	}
-	if err := m.VM().Snapshot(ctx, bundle.Memory, bundle.VMState); err != nil {
-		return nil, m.Explain(err)
+	if err := m.VM().Snapshot(ctx, memory, state); err != nil {
+		return m.Explain(err)
 	}
-	return &bundle, m.Close()
+	return m.Close()
 }
