@@ -9,7 +9,7 @@ func TestSoakABuildNamesAFullDiskAtEveryStage(t *testing.T) {
 	recipe := writeTree(t, map[string]string{
 		"template.yaml": "name: demo\ndockerfile: Dockerfile\nmemory: 192MiB\ndisk: 128MiB\n" +
 			"warmup: head -c 30000000 /dev/urandom > warm; sync\ncheck: head -c 30000000 /dev/urandom > checked; sync\n",
-		"Dockerfile": "FROM " + busyboxImage(t) + "\nRUN head -c 10000000 /dev/urandom > built",
+		"Dockerfile": "FROM " + busyboxImage(t) + "\nRUN head -c 10000000 /dev/urandom > built\nRUN cp built copied",
 	})
 	for mib := int64(1); !buildOnSmallDisk(t, mib, recipe); mib += 65 {
 		if mib > 1000 {

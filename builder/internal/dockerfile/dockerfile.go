@@ -82,6 +82,7 @@ type Build struct {
 	contexts contexts
 	cache    *stepcache.Cache
 	runner   runner
+	root     rootDrive
 	// trees are the stages and images that steps have copied from.
 	trees map[*state]files.Image
 	// clones hold the files of Git repositories.
@@ -97,7 +98,7 @@ func Plan(ctx context.Context, opts Options) (*Build, error) {
 		opts.Log = buildlog.New(nil, secrets)
 	}
 	opts.StepTimeout = cmp.Or(opts.StepTimeout, defaultStepTimeout)
-	b := &Build{opts: opts, secrets: secrets, runner: vmRunner{opts}, trees: map[*state]files.Image{}}
+	b := &Build{opts: opts, secrets: secrets, trees: map[*state]files.Image{}}
 	var err error
 	b.plan, err = planFile(opts, func(name string, how image.Options) (*image.Image, error) {
 		how.Registry = opts.Registry
@@ -115,6 +116,7 @@ func Plan(ctx context.Context, opts Options) (*Build, error) {
 	if b.cache, err = stepcache.Open(ctx, opts.CacheDir); err != nil {
 		return nil, errors.Join(err, b.contexts.Close())
 	}
+	b.runner, b.root = &vmRunner{Options: opts, cache: b.cache}, rootDrive{cache: b.cache}
 	if err := b.gather(ctx); err != nil {
 		return nil, errors.Join(err, b.Close())
 	}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/files"
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
@@ -22,16 +23,16 @@ import (
 const volumeSize = 8 << 30
 
 // write makes the drives of the step's VM, and runs it.
-func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) (err error) {
+func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Writer) error {
 	for _, what := range a.missing {
 		b.logf("warning: %s: %s was not given, so the step runs without it", s.at, what)
 	}
 	j := job{command: a.command, mounts: a.seeded(), agents: a.agents, offline: a.offline, dir: b.cache.TempPath()}
 	defer os.RemoveAll(j.dir)
-	if j.rootfs, err = b.rootDrive(ctx, s.parent); err != nil {
-		return fmt.Errorf("writing the step's root filesystem: %w", err)
+	if err := b.prepareRun(ctx, s.parent); err != nil {
+		return err
 	}
-	defer os.Remove(j.rootfs)
+	j.rootfs = b.root.path
 	if len(s.origins) > 0 {
 		j.project = b.cache.TempPath()
 		defer os.Remove(j.project)
@@ -50,13 +51,18 @@ func (a *runAction) write(ctx context.Context, b *Build, s *step, layer io.Write
 	return diskspace.Explain(b.runJob(ctx, j, layer), b.opts.CacheDir)
 }
 
-// rootDrive is cached, since the step that is being edited runs on the same
-// files again and again.
-func (b *Build) rootDrive(ctx context.Context, of *state) (string, error) {
-	return b.cache.File(stepcache.Drives, hashLayers(of.layers), func(path string) error {
-		_, err := rootfs.Write(ctx, path, rootfs.Layers(of.layers), rootfs.Options{})
-		return err
-	})
+// prepareRun writes the step's root filesystem while the runner gets ready.
+func (b *Build) prepareRun(ctx context.Context, from *state) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var runner sync.WaitGroup
+	defer runner.Wait()
+	runner.Go(func() { b.runner.prepare(ctx) })
+	if err := b.root.moveTo(ctx, from.layers); err != nil {
+		cancel()
+		return fmt.Errorf("writing the step's root filesystem: %w", err)
+	}
+	return nil
 }
 
 func writeBindDrive(ctx context.Context, path string, origins []*origin) error {

@@ -32,6 +32,7 @@ func (b *Build) runSteps(ctx context.Context) ([]StepResult, error) {
 			tree.Close()
 		}
 		clear(b.trees)
+		b.root.drop()
 	}()
 	if !b.opts.NoCache {
 		b.importCaches(ctx)

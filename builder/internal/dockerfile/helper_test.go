@@ -78,6 +78,8 @@ func (p *project) must(err error) {
 	}
 }
 
+func (p *project) prepare(context.Context) {}
+
 // run stands in for a VM. "RUN make NAME CONTENT" writes a file, "RUN fail"
 // fails, and any other command changes nothing. Each prints its own text.
 func (p *project) run(_ context.Context, j job, layer io.Writer) error {

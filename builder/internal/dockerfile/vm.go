@@ -7,13 +7,14 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"strings"
 	"time"
 
 	"golang.org/x/crypto/ssh/agent"
 
+	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
@@ -35,6 +36,8 @@ type job struct {
 
 // runner runs a job, and writes what it changed as a plain layer.
 type runner interface {
+	// prepare does ahead of a job what needs none of its files.
+	prepare(ctx context.Context)
 	run(ctx context.Context, j job, layer io.Writer) error
 }
 
@@ -49,19 +52,21 @@ func (b *Build) runJob(ctx context.Context, j job, layer io.Writer) error {
 	return err
 }
 
-// vmRunner boots a VM for each job.
-type vmRunner struct{ Options }
+// vmRunner gives each job a VM of its own.
+type vmRunner struct {
+	Options
+	cache    *stepcache.Cache
+	prepared bool
+	standby  *standby // nil if each job has to boot
+}
 
-func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
+func (r *vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 	spec := r.Boot()
 	spec.Step, spec.Dir, spec.Rootfs, spec.Project, spec.State = true, j.dir, j.rootfs, j.project, j.state
 	if spec.Network = r.Network; j.offline {
 		spec.Network.Policy = egress.Policy{}
 	}
-	if err := os.Mkdir(j.dir, 0o700); err != nil {
-		return err
-	}
-	m, err := boot.Start(ctx, spec)
+	m, err := r.start(ctx, spec)
 	if err != nil {
 		return err
 	}
@@ -90,7 +95,7 @@ func (r vmRunner) run(ctx context.Context, j job, layer io.Writer) error {
 }
 
 // execute runs the command, and says in what way it failed.
-func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Spec, command guest.Command) error {
+func (r *vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Spec, command guest.Command) error {
 	limited, cancel := context.WithTimeout(ctx, r.StepTimeout)
 	defer cancel()
 	exit, err := m.Guest.Exec(limited, command)
@@ -99,15 +104,21 @@ func (r vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Spe
 		return fmt.Errorf("it was still running after %s: if it is slow and not stuck, raise --step-timeout", r.StepTimeout)
 	case errors.Is(err, fs.ErrNotExist) && command.Argv[0] == "/bin/sh":
 		return fmt.Errorf(`the image has no shell: write RUN ["program", "argument"], or set SHELL (%w)`, err)
-	case err != nil || exit.Code == 0:
-		return m.Explain(err)
+	case err != nil:
+		// The kernel panics if the agent needs a page when nothing is left to kill.
+		if err = m.Explain(err); m.Err() != nil && strings.Contains(m.Console().String(), "deadlocked on memory") {
+			return fmt.Errorf("it ran out of memory: raise the recipe's memory, now %s\n%w", units.FormatSize(spec.Memory), err)
+		}
+		return err
+	case exit.Code == 0:
+		return nil
 	}
 	return cmp.Or(exit.Shortage(spec.Memory, spec.Disk), fmt.Errorf("it exited with status %d", exit.Code))
 }
 
 // afterFailure offers the VM to the author, and then flushes the cache mounts:
 // what a failed step has downloaded makes the next try quicker.
-func (r vmRunner) afterFailure(ctx context.Context, m *machine.Machine, j job) {
+func (r *vmRunner) afterFailure(ctx context.Context, m *machine.Machine, j job) {
 	if m.Err() != nil {
 		return
 	}

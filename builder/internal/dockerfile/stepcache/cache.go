@@ -31,14 +31,15 @@ type Kind string
 const (
 	Layers    Kind = "layers"
 	Drives    Kind = "drives"
+	Standbys  Kind = "standbys"
 	Volumes   Kind = "volumes"
 	Downloads Kind = "downloads"
 	Outlines  Kind = "outlines"
 	notes     Kind = "notes"
 )
 
-// Cache is one build's view of the cache. It is not safe for concurrent use,
-// but any number of builds may share a directory.
+// Cache is one build's view of the cache. Its files and notes are safe for
+// concurrent use, and its layers are not. Any number of builds may share a directory.
 type Cache struct {
 	// Limits bounds the disk space of each kind. What was used least recently
 	// goes first.
@@ -57,7 +58,7 @@ func Open(ctx context.Context, dir string) (*Cache, error) {
 	c := &Cache{
 		dir:     filepath.Join(dir, "v1"),
 		offered: map[string][]offer{},
-		Limits:  map[Kind]int64{Layers: 16 << 30, Volumes: 16 << 30, Drives: 6 << 30, Downloads: 2 << 30, Outlines: 512 << 20, notes: 256 << 20},
+		Limits:  map[Kind]int64{Layers: 16 << 30, Volumes: 16 << 30, Drives: 6 << 30, Standbys: 1 << 30, Downloads: 2 << 30, Outlines: 512 << 20, notes: 256 << 20},
 	}
 	for kind := range c.Limits {
 		if err := os.MkdirAll(filepath.Join(c.dir, string(kind)), 0o700); err != nil {
