@@ -63,7 +63,7 @@ func runBenchmarks(m *testing.M) (err error) {
 
 // checkDisk refuses now what would otherwise fail half an hour in.
 func checkDisk(dirs ...string) error {
-	need := int64(20 * units.GiB)
+	need := 20 * units.GiB
 	for _, large := range []string{"BenchmarkImageToExt4TenTimes", "BenchmarkPackTenTimesTheSize"} {
 		if chosen, _ := regexp.MatchString(flag.Lookup("test.bench").Value.String(), large); chosen {
 			need = 65 * units.GiB

@@ -14,7 +14,6 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/internal/dockerfile/stepcache"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
-	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
@@ -105,11 +104,7 @@ func (r *vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Sp
 	case errors.Is(err, fs.ErrNotExist) && command.Argv[0] == "/bin/sh":
 		return fmt.Errorf(`the image has no shell: write RUN ["program", "argument"], or set SHELL (%w)`, err)
 	case err != nil:
-		// The kernel panics if the agent needs a page when nothing is left to kill.
-		if err = m.Explain(err); m.Err() != nil && strings.Contains(m.Console().String(), "deadlocked on memory") {
-			return fmt.Errorf("it ran out of memory: raise the recipe's memory, now %s\n%w", units.FormatSize(spec.Memory), err)
-		}
-		return err
+		return m.Explain(err)
 	case exit.Code == 0:
 		return nil
 	}

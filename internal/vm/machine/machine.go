@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
@@ -179,6 +180,9 @@ func (m *Machine) Err() error {
 		return fmt.Errorf("%w%s", ErrStopped, m.console.Quote("its console ended with"))
 	}
 	reason, _, _ = strings.Cut(reason, "\n")
+	if strings.Contains(reason, "deadlocked on memory") { // the agent needed a page, and nothing was left to kill
+		reason = "it ran out of memory: raise the recipe's memory, now " + units.FormatSize(m.process.Spec.Memory)
+	}
 	var last printable.Tail
 	fmt.Fprint(&last, before[:strings.LastIndexByte(before, '\n')+1])
 	return fmt.Errorf("%w: its kernel panicked: %s%s", ErrStopped, printable.Text(reason), last.Quote("its console before that"))
