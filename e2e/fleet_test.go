@@ -125,7 +125,9 @@ func (f *testFleet) obey(t *testing.T, verb, what string) string {
 	case "share": // a tenant's template, as one of the operator's
 		must(t, f.SetTemplate("borrowed", fmt.Sprintf("ref: %q", fleetStore+"/sbxgate-"+what+":latest")))
 		defer f.Do(http.MethodDelete, clustertest.Ours+"sandboxtemplates/borrowed", "", nil)
-		status := f.AwaitTemplate("borrowed", func(s cluster.TemplateStatus) bool { return s.Ready > 0 || s.HaltedOn != "" || strings.Contains(fmt.Sprint(s.Problems), "sign") })
+		status := f.AwaitTemplate("borrowed", func(s cluster.TemplateStatus) bool {
+			return s.Ready > 0 || s.HaltedOn != "" || strings.Contains(fmt.Sprint(s.Problems), "sign")
+		})
 		return fmt.Sprintf("%d %+q", status.Ready, fmt.Sprint(status.Problems))
 	default:
 		t.Fatalf("a scenario asks for %q", verb)

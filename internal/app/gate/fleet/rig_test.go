@@ -120,11 +120,11 @@ func (r *rig) node(name string) *testNode {
 func (n *testNode) start() {
 	r, server := n.rig, httptest.NewUnstartedServer(nil)
 	ctx, cancel := context.WithCancel(r.t.Context())
-	own := *r.Cluster
+	own, address := *r.Cluster, server.Listener.Addr().String()
 	n.swaps = &swaps{Backend: own.Moved}
 	own.Moved = n.swaps
 	membership := must(cluster.Join(ctx, &own, n.name, func(m *cluster.Member) {
-		m.Address, m.Templates = server.Listener.Addr().String(), map[string]cluster.Report{"base": {Version: "base:1", Memory: testConfig.Machine.Memory}}
+		m.Address, m.Templates = address, map[string]cluster.Report{"base": {Version: "base:1", Memory: testConfig.Machine.Memory}}
 		m.Profile = platform.Profile{Arch: "amd64", VMMs: []vmm.Info{{Name: "qemu", SnapshotVersion: "1"}}}
 	}))
 	n.Node = must(OpenNode(ctx, NodeConfig{
