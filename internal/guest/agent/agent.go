@@ -169,6 +169,7 @@ func (a *agent) quiesce(*call) (wire.Record, error) {
 	if a.identity.hostname == "" { // a guest on standby has none yet
 		return nil, nil
 	}
+	wipeFreePages()
 	return nil, a.identity.mapFiles()
 }
 
