@@ -18,6 +18,9 @@ const (
 	// missSize is how much a miss reads. What follows a page in its pack is
 	// often needed next, and a round trip costs as much as megabytes do.
 	missSize = 512 << 10
+	// missReach is how far a miss reads on either side during a Fill, which
+	// would download those bytes in any case.
+	missReach = 2 << 20
 	// localRunFrames are copied from seeds at a time.
 	localRunFrames = 64
 )
@@ -94,8 +97,16 @@ func (u *Unpacker) runAround(frame int) run {
 	if i := sort.Search(len(u.hotRuns), func(i int) bool { return u.hotRuns[i].end > frame }); i < len(u.hotRuns) && u.hotRuns[i].first <= frame {
 		return u.hotRuns[i]
 	}
-	end := u.ix.packs[u.ix.frames[frame].pack].end
-	for r.end < end && u.mustDownload(r.end) && u.transfers[r.end] == nil && u.ix.runSize(run{frame, r.end + 1}) <= missSize {
+	before, size := int64(0), int64(missSize)
+	if u.filling.Load() > 0 {
+		before, size = missReach, 2*missReach
+	}
+	pack := u.ix.packs[u.ix.frames[frame].pack]
+	unclaimed := func(i int) bool { return pack.first <= i && i < pack.end && u.mustDownload(i) && u.transfers[i] == nil }
+	for unclaimed(r.first-1) && u.ix.runSize(run{r.first - 1, frame}) <= before {
+		r.first--
+	}
+	for unclaimed(r.end) && u.ix.runSize(run{r.first, r.end + 1}) <= size {
 		r.end++
 	}
 	return r
@@ -103,6 +114,8 @@ func (u *Unpacker) runAround(frame int) run {
 
 // Fill returns once the files are whole.
 func (u *Unpacker) Fill(ctx context.Context) error {
+	u.filling.Add(1)
+	defer u.filling.Add(-1)
 	return u.fill(ctx, func(int) bool { return true })
 }
 

@@ -117,15 +117,84 @@ func TestJournalResumesAnUnpack(t *testing.T) {
 	}
 }
 
-func TestMemoryNextToTheHotSetComesWithItButDiskDoesNot(t *testing.T) {
-	tpl := snapshottest.New(t, snapshottest.Options{Pages: 1024})
-	u := newUnpacker(t, tpl, t.TempDir(), snapshotfmt.UnpackOptions{}, pass)
+// hotAt returns an unpacker that has fetched the hot set. The first quarter of
+// the memory is a copy of the disk.
+func hotAt(t *testing.T, pages int, hot ...snapshotfmt.Extent) (*snapshottest.Store, *snapshotfmt.Unpacker) {
+	store, bundle := new(snapshottest.Store), snapshottest.NewBundle(t, snapshottest.Options{Pages: pages})
+	packed := must(snapshotfmt.Pack(t.Context(), bundle, store, snapshotfmt.PackOptions{Hot: hot}))
+	u := newUnpacker(t, &snapshottest.Template{Store: store, Manifest: packed.Manifest}, t.TempDir(), snapshotfmt.UnpackOptions{}, pass)
 	check(u.FetchHot(t.Context()))
-	tpl.Store.Traffic()
-	for i, e := range []snapshotfmt.Extent{tpl.Hot[0], tpl.Hot[2]} { // the second is a copy of the disk
-		check(u.Fetch(t.Context(), e.File, (e.Page+e.Count)*pageSize, pageSize))
-		if reads := tpl.Store.Traffic().Reads; reads != i {
-			t.Errorf("the page after %+v took %d requests, want %d", e, reads, i)
-		}
+	store.Traffic()
+	return store, u
+}
+
+func memoryAt(page, count int64) snapshotfmt.Extent {
+	return snapshotfmt.Extent{File: snapshotfmt.FileMemory, Page: page, Count: count}
+}
+
+func TestWhatComesWithTheHotSet(t *testing.T) {
+	for name, c := range map[string]struct {
+		hot   []snapshotfmt.Extent
+		page  int64
+		reads int
+	}{
+		"memory next to it":            {[]snapshotfmt.Extent{memoryAt(256, 24)}, 287, 0},
+		"not copies of the disk":       {[]snapshotfmt.Extent{memoryAt(0, 24)}, 24, 1},
+		"the fullest block first":      {[]snapshotfmt.Extent{memoryAt(256, 1), memoryAt(320, 24)}, 350, 0},
+		"no more than a third as much": {[]snapshotfmt.Extent{memoryAt(256, 1), memoryAt(320, 24)}, 287, 1},
+		"no more than a share of all":  {[]snapshotfmt.Extent{memoryAt(0, 256), memoryAt(256, 3), memoryAt(320, 2), memoryAt(384, 1)}, 415, 1},
+		"as much as that share allows": {[]snapshotfmt.Extent{memoryAt(0, 256), memoryAt(256, 3), memoryAt(320, 2), memoryAt(384, 1)}, 351, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			store, u := hotAt(t, 1024, c.hot...)
+			check(u.Fetch(t.Context(), snapshotfmt.FileMemory, c.page*pageSize, pageSize))
+			if reads := store.Traffic().Reads; reads != c.reads {
+				t.Errorf("page %d took %d requests, want %d", c.page, reads, c.reads)
+			}
+		})
 	}
+}
+
+func TestMissInTheGuestsCacheReadsNoneOfTheRestOfTheDisk(t *testing.T) {
+	const pages = 64
+	store, u := hotAt(t, pages)
+	check(u.Fetch(t.Context(), snapshotfmt.FileMemory, 0, pageSize))
+	if got := store.Traffic().ReadBytes; got/pageSize != pages/4 {
+		t.Errorf("read %d bytes, and the guest has %d pages of the disk", got, pages/4)
+	}
+}
+
+func TestMissReadsOnBothSidesOnlyDuringAFill(t *testing.T) {
+	const frame, middle = 256 * pageSize, 3000 * pageSize
+	tpl := snapshottest.New(t, snapshottest.Options{Pages: 4096})
+	readsAround := func(u *snapshotfmt.Unpacker) int {
+		for _, offset := range []int64{middle, middle - frame, middle + frame} {
+			check(u.Fetch(t.Context(), snapshotfmt.FileRootfs, offset, pageSize))
+		}
+		return tpl.Store.Traffic().Reads
+	}
+	opts := snapshotfmt.UnpackOptions{Background: true}
+	if reads := readsAround(newUnpacker(t, tpl, t.TempDir(), opts, pass)); reads != 3 {
+		t.Errorf("with no fill, three frames took %d requests", reads)
+	}
+
+	// Both of the fill's requests stall.
+	var requests atomic.Int32
+	dir, stalled, release, filled := t.TempDir(), make(chan struct{}), make(chan struct{}), make(chan error)
+	u := newUnpacker(t, tpl, dir, opts, func(context.Context) error {
+		if requests.Add(1) <= 2 {
+			stalled <- struct{}{}
+			<-release
+		}
+		return nil
+	})
+	go func() { filled <- u.Fill(t.Context()) }()
+	<-stalled
+	<-stalled
+	if reads := readsAround(u); reads != 1 {
+		t.Errorf("during a fill, three frames took %d requests", reads)
+	}
+	close(release)
+	check(<-filled)
+	snapshottest.RequireSameFiles(t, snapshotfmt.BundleIn(dir, tpl.Bundle.Config), tpl.Bundle)
 }

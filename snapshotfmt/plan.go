@@ -1,8 +1,10 @@
 package snapshotfmt
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
+	"maps"
 	"slices"
 )
 
@@ -31,6 +33,8 @@ type content struct {
 	// stable pages are likely to be in the next build too: they are on the
 	// rootfs, or were in the last build.
 	stable bool
+	// resident pages are in the guest's memory, whichever file holds them first.
+	resident bool
 }
 
 func newPlan(files [fileCount]*scannedFile) *plan {
@@ -49,6 +53,9 @@ func newPlan(files [fileCount]*scannedFile) *plan {
 				p.contents = append(p.contents, content{position: uint32(position), file: uint8(file), stable: file == rootfsID})
 			}
 			p.pageIDs[file][position] = id
+			if file == memoryID {
+				p.contents[id].resident = true
+			}
 		}
 	}
 	return p
@@ -79,47 +86,50 @@ func (p *plan) markHot(set HotSet) {
 	}
 }
 
-// nearbyShare bounds the nearby pages, as a share of all distinct ones. They
-// compress twice as well as most.
-const nearbyShare = 0.04
+const (
+	// Nearby pages are a guess, so they are held to a share of all distinct pages,
+	// and to a share of the hot ones. They compress twice as well as most.
+	nearbyShare = 0.04
+	nearbyToHot = 1.0 / 3
+	// nearbyBlock is the aligned pages of memory that count as next to each other.
+	nearbyBlock = 32
+)
 
 // chooseNearby guesses what a clone will touch that the recorded ones did not.
 // That is nearly all heap and kernel memory next to what they did touch, and each
-// such page would cost a cold start a round trip.
-func (p *plan) chooseNearby(hot HotSet) HotSet {
-	for block := int64(64); block > 1; block /= 2 {
-		if nearby, pages := p.neighbours(hot, block); float64(pages) <= nearbyShare*float64(len(p.contents)-p.dormant) {
-			return nearby
+// such page would cost a cold start a round trip. Copies of the disk are left out.
+func (p *plan) chooseNearby(hot HotSet) (nearby HotSet) {
+	room := int(min(nearbyShare*float64(len(p.contents)-p.dormant), nearbyToHot*float64(len(p.hot))))
+	for _, block := range p.hotBlocks(hot) {
+		for page, id := range p.contentsOf(Extent{FileMemory, block * nearbyBlock, nearbyBlock}) {
+			if c := &p.contents[id]; room > 0 && c.file == memoryID && !c.hot {
+				nearby, room = nearby.With(FileMemory, page), room-1
+			}
 		}
 	}
-	return nil
+	return nearby
 }
 
-// neighbours lists the cold pages that share an aligned block of memory with a
-// hot one, where neither is a copy of the disk.
-func (p *plan) neighbours(hot HotSet, block int64) (nearby HotSet, pages int) {
-	seen := make(map[int64]bool)
+// hotBlocks lists the blocks of memory that have hot pages which are on no disk,
+// those with the most first.
+func (p *plan) hotBlocks(hot HotSet) []int64 {
+	pages := make(map[int64]int)
 	for _, e := range hot {
-		for hotPage, id := range p.contentsOf(e) {
-			if p.contents[id].file != memoryID || seen[hotPage/block] {
-				continue
-			}
-			seen[hotPage/block] = true
-			for page, id := range p.contentsOf(Extent{FileMemory, hotPage / block * block, block}) {
-				if c := &p.contents[id]; c.file == memoryID && !c.hot {
-					nearby, pages = nearby.With(FileMemory, page), pages+1
-				}
+		for page, id := range p.contentsOf(e) {
+			if p.contents[id].file == memoryID {
+				pages[page/nearbyBlock]++
 			}
 		}
 	}
-	return nearby, pages
+	return slices.SortedFunc(maps.Keys(pages), func(a, b int64) int { return cmp.Or(pages[b]-pages[a], cmp.Compare(a, b)) })
 }
 
 // streams lists the pages to store, in groups that share no pack. Hot pages are
 // apart so that a cold start reads only them. Stable pages are apart so that a
-// rebuild finds a pack either nearly all useful or nearly all useless.
+// rebuild finds a pack either nearly all useful or nearly all useless. Of those,
+// the resident ones are apart because most misses are among them.
 func (p *plan) streams() [][]uint32 {
-	var hotFleeting, hotStable, coldStable, coldFleeting []uint32
+	var hotFleeting, hotStable, coldResident, coldStable, coldFleeting []uint32
 	for _, id := range p.hot {
 		switch c := &p.contents[id]; {
 		case c.inherited:
@@ -132,13 +142,15 @@ func (p *plan) streams() [][]uint32 {
 	for id := range p.contents {
 		switch c := &p.contents[id]; {
 		case c.inherited || c.hot:
+		case c.stable && c.resident:
+			coldResident = append(coldResident, uint32(id))
 		case c.stable:
 			coldStable = append(coldStable, uint32(id))
 		default:
 			coldFleeting = append(coldFleeting, uint32(id))
 		}
 	}
-	return [][]uint32{hotFleeting, hotStable, coldStable, coldFleeting}
+	return [][]uint32{hotFleeting, hotStable, coldResident, coldStable, coldFleeting}
 }
 
 // read fills buf with the given contents, reading neighbours together.

@@ -77,6 +77,7 @@ type Unpacker struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	urgent  atomic.Int32 // calls that Fill gives way to
+	filling atomic.Int32 // calls of Fill
 
 	mu                sync.Mutex
 	done              []bool      // by frame
