@@ -2,9 +2,9 @@
 // publishes it.
 //
 // A build goes through these stages, each with a deadline: inputs, dockerfile,
-// rootfs, boot, start, ready, warmup, snapshot, secrets, rehearsal, pack,
-// compare, store and push. For a recipe with "base", restore takes the place of
-// dockerfile, rootfs and boot. A verification has two: pull and verify.
+// rootfs, boot, start, ready, warmup, settle, snapshot, secrets, rehearsal,
+// pack, compare, store and push. For a recipe with "base", restore takes the place
+// of dockerfile, rootfs and boot. A verification has two: pull and verify.
 package builder
 
 import (

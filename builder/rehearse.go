@@ -8,16 +8,18 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
 	"github.com/sbxkit/sbxkit/internal/sandbox/launch"
+	"github.com/sbxkit/sbxkit/internal/vm/probe"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-// recordings is how many clones the hot set is taken from. They differ by a few
+// recordings is how many clones are recorded as they run the check. They differ by a few
 // percent, and each page that one misses costs a cold start a round trip.
 const recordings = 2
 
@@ -55,8 +57,17 @@ func (b *build) cloneSpec(bundle snapshotfmt.Bundle) launch.Spec {
 }
 
 func (b *build) recordHotSet(ctx context.Context, stage *Stage) error {
+	uses := slices.Repeat([]func(*clone) error{func(c *clone) error { return b.exercise(ctx, c, stage) }}, recordings)
+	if url := b.bundle.Config.ReadyURL; url != "" {
+		// A request from outside takes other paths than one from the check. It has
+		// a clone of its own, so that the check finds the server as it was.
+		uses = append(uses, func(c *clone) error {
+			_ = probe.HTTP(c.Dial, url)(ctx) // only the check says whether a clone is sound
+			return nil
+		})
+	}
 	var sets []snapshotfmt.HotSet
-	for i := range recordings {
+	for i, use := range uses {
 		recording, err := lazyfs.Record(b.bundle, filepath.Join(b.work.Path, fmt.Sprint("recording-", i)))
 		if errors.Is(err, lazyfs.ErrUnavailable) {
 			b.warn("the template has no hot set, so lazy and cold starts will be slow: %v", err)
@@ -68,7 +79,7 @@ func (b *build) recordHotSet(ctx context.Context, stage *Stage) error {
 		spec := b.cloneSpec(recording.Bundle)
 		spec.SmallPages = true
 		err = b.withClone(ctx, "rehearsal", spec, func(c *clone) error {
-			err := b.exercise(ctx, c, stage)
+			err := use(c)
 			sets = append(sets, recording.Hot())
 			return err
 		})

@@ -128,7 +128,7 @@ func (b *build) checkRunnable(ctx context.Context, v vm, c *recipe.Command) erro
 	return nil
 }
 
-// runRecipe runs start, ready and warmup.
+// runRecipe runs start, ready and warmup, and lets the guest settle.
 func (b *build) runRecipe(parent context.Context, v vm) error {
 	r := b.recipe
 	// The death of the start command ends whichever stage is under way.
@@ -136,6 +136,7 @@ func (b *build) runRecipe(parent context.Context, v vm) error {
 	defer fail(nil)
 	var service *service
 	var err error
+	begun := time.Now()
 	if r.Start != nil {
 		err = b.stage(ctx, "start", shortStage, func(stageCtx context.Context, _ *Stage) error {
 			service = b.startService(ctx, v, fail)
@@ -152,6 +153,9 @@ func (b *build) runRecipe(parent context.Context, v vm) error {
 			stage.Output, err = v.run(ctx, resolve(r.Warmup, v.config.Process), b.log.Live("warmup"))
 			return commandError(b.place(r.Warmup), err, stage.Output)
 		})
+	}
+	if err == nil && r.Ready != nil {
+		err = b.settle(ctx, v, time.Since(begun))
 	}
 	if service != nil {
 		err = b.releaseService(parent, v, service, err)

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -103,6 +104,15 @@ check: check.sh`, map[string]string{
 	if built.Size.HotPages == 0 && !strings.Contains(strings.Join(built.Warnings, ""), "no hot set") {
 		t.Error("there is no hot set, and no warning of that")
 	}
+	if built.Size.HotPages > 0 {
+		var clones []string
+		for _, c := range built.Clones {
+			clones = append(clones, fmt.Sprint(c.Recorded, c.Check > 0))
+		}
+		// The third has only a request for the ready URL.
+		assertEqual(t, "clones that were recorded, and checked", strings.Join(clones, ", "), "true true, true true, true false, false false")
+	}
+	assertEqual(t, "the stage before the snapshot", stageOf(built, "settle").Name, "settle")
 	if p := built.Config.Provenance; p.Source != image || p.SourceDigest == "" || p.KernelDigest == "" || !strings.Contains(p.Recipe, "start: image") {
 		t.Errorf("provenance: %+v", p)
 	}

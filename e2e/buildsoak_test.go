@@ -12,7 +12,7 @@ import (
 
 func TestSoakInterruptsAtEveryStage(t *testing.T) {
 	var interruptions []interruption
-	for _, stage := range []string{"inputs", "rootfs", "boot", "start", "ready", "warmup", "snapshot", "rehearsal", "pack", "store", "push", "pull", "verify"} {
+	for _, stage := range []string{"inputs", "rootfs", "boot", "start", "ready", "warmup", "settle", "snapshot", "rehearsal", "pack", "store", "push", "pull", "verify"} {
 		interruptions = append(interruptions, interruption{syscall.SIGTERM, "==> " + stage}, interruption{syscall.SIGKILL, "==> " + stage})
 	}
 	interruptBuilds(t, interruptions)
