@@ -126,7 +126,7 @@ func check(b *testing.B, err error) {
 	}
 }
 
-// baseImage returns the Debian image "minimal", "terminal" or "chromium".
+// baseImage returns a Debian image that scripts/base-image knows, such as "terminal".
 func baseImage(b *testing.B, kind string) string {
 	return run(b, exec.Command("../scripts/base-image", kind))
 }

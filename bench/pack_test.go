@@ -76,12 +76,12 @@ func BenchmarkPack(b *testing.B) {
 	var before int64
 	chunks := b.TempDir()
 	compareTimes(b, "Pack", times[0], "casync make", timed(func() { before = casync(b, chunks, first) }), 0.25)
-	compareSizes(b, "Upload of a rebuild", delta.New, "casync", casync(b, chunks, second)-before, 1.0/3)
+	compareSizes(b, "Upload of a rebuild", delta.New, "casync", casync(b, chunks, second)-before, 0.2)
 
 	compareSizes(b, "Whole template", whole.Total, "tar.zst", sizeOf(b, first.tarZst(b)), 0.87)
 	memory := filepath.Join(b.TempDir(), "memory.zst")
 	shell(b, `zstd -q -3 -T0 "$1" -o "$2"`, first.bundle.Memory, memory)
-	compareSizes(b, "Its memory", whole.Memory, "zstd -3", sizeOf(b, memory), 1.0/3)
+	compareSizes(b, "Its memory", whole.Memory, "zstd -3", sizeOf(b, memory), 0.18)
 }
 
 // The package is the Go compiler, put where it moves every other file's blocks.

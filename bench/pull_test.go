@@ -94,6 +94,10 @@ func BenchmarkColdStart(b *testing.B) {
 		ref := chromiumVariant(b, "chromium-http", "template.yaml", "./check.sh", "curl -sf http://127.0.0.1:9222/json/version")
 		coldStart(b, "check is an HTTP request", ref, 0.05, 16)
 	})
+	b.Run("alone", func(b *testing.B) {
+		ref := build(b, "chromium-alone:latest", "testdata/chromium-alone", "--from", baseImage(b, "chromium-alone"), "--no-base")
+		coldStart(b, "Chromium alone, with curl as its check", ref, 0.04, 16)
+	})
 	b.Run("page", func(b *testing.B) { coldStart(b, "check renders a page", shipped(b, "chromium"), 0.15, 0) })
 }
 
@@ -127,13 +131,15 @@ func coldStart(b *testing.B, kind, local string, share float64, requests int) {
 		return
 	}
 	figure(b, "Its requests", fmt.Sprint(traffic.Requests))
-	for _, page := range []struct{ what, url string }{
-		{"Then the check's page", "file:///usr/local/share/sample.html"},
-		{"Then a page that the check never loaded", `data:text/html,<table border><tr><td><input type=date><canvas id=c></canvas></table>` +
-			`<svg><circle r="40" cx="50" cy="50"/></svg><script>c.getContext("2d").fillRect(0,0,50,50)</script>`},
-	} {
-		took := timed(func() { run(b, tool(home, "sbxpull", "exec", id, "--", "screenshot", page.url, "/tmp/page.png")) })
-		more := proxy.Traffic()
-		figure(b, page.what, fmt.Sprintf("%s, %s in %d requests", formatTime(took), units.FormatSize(more.BytesDown), more.Requests))
+	render := func(url string) string {
+		return formatTime(timed(func() { run(b, tool(home, "sbxpull", "exec", id, "--", "screenshot", url, "/tmp/page.png")) }))
 	}
+	took, more := render("file:///usr/local/share/sample.html"), proxy.Traffic()
+	figure(b, "Then the check's page", fmt.Sprintf("%s, %s in %d requests", took, units.FormatSize(more.BytesDown), more.Requests))
+
+	took, more = render(`data:text/html,<table border><tr><td><input type=date><canvas id=c></canvas></table>`+
+		`<svg><circle r="40" cx="50" cy="50"/></svg><script>c.getContext("2d").fillRect(0,0,50,50)</script>`), proxy.Traffic()
+	figure(b, "Then a page that the check never loaded", took)
+	bound(b, "That page's requests", fmt.Sprint(more.Requests), "32", more.Requests <= 32)
+	bound(b, "That page's bytes", units.FormatSize(more.BytesDown), "58 MiB", more.BytesDown <= 58*units.MiB)
 }
