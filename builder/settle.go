@@ -13,15 +13,15 @@ const (
 	idleShare  = 0.15
 	idleWindow = 500 * time.Millisecond
 	// longestSettle is what a server that never rests can add to a build.
-	longestSettle = 2 * time.Minute
+	longestSettle = 3 * time.Minute
 )
 
 // settle lets a server finish what it does after it first answers. Every clone
 // would do the rest again, and every cold host would download the pages for it.
-// The wait is at most twice what the recipe's commands took.
+// The wait is at most four times what the recipe's commands took.
 func (b *build) settle(ctx context.Context, v vm, took time.Duration) error {
 	return b.stage(ctx, "settle", shortStage, func(ctx context.Context, stage *Stage) error {
-		idle, err := awaitIdle(ctx, v.Usage, idleWindow, min(2*took, longestSettle))
+		idle, err := awaitIdle(ctx, v.Usage, idleWindow, min(4*took, longestSettle))
 		if errors.Is(err, errors.ErrUnsupported) { // the agent of an old base
 			return nil
 		}
