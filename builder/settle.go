@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 )
 
@@ -40,10 +41,8 @@ func awaitIdle(ctx context.Context, usage func(context.Context) (wire.Usage, err
 		return false, err
 	}
 	for {
-		select {
-		case <-time.After(window):
-		case <-ctx.Done():
-			return false, context.Cause(ctx)
+		if err := pace.Sleep(ctx, window); err != nil {
+			return false, err
 		}
 		after, err := usage(ctx)
 		if err != nil {
