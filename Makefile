@@ -3,6 +3,7 @@ export PATH := $(CURDIR)/bin/tools:$(PATH):/usr/sbin:/sbin
 
 # What imports Kubernetes is compiled once: not again with -race, nor for arm64.
 UNITS = $(shell go list ./... | grep -v -e /e2e$$ -e /bench$$ -e /kube$$ -e /sbxgate$$)
+FLEET = SBX_TEST_BIN=$(CURDIR)/bin go test -tags fleet -count=1 -timeout 1h ./e2e
 
 .PHONY: build demo gateway test checks tools images lint unit e2e lab lab-core fleet fuzz soak soak-race soak-lab bench bench-driver
 
@@ -49,6 +50,7 @@ unit: tools
 
 e2e: images build
 	SBX_TEST_BIN=$(CURDIR)/bin go test -count=1 -timeout 1h ./e2e
+	$(FLEET) -run '^TestFleet$$/^(drain|no-certificate)$$'
 
 # The same suite on a real Firecracker. The lab exits with 77, and says why, if there is none.
 lab: images
@@ -63,7 +65,7 @@ lab lab-core: tools build
 fleet: build
 	scripts/install-tools fleet
 	scripts/sdks
-	SBX_TEST_BIN=$(CURDIR)/bin go test -tags fleet -run '^TestFleet$$/$(SCENARIO)' -count=1 -timeout 1h -v ./e2e
+	$(FLEET) -v -run '^TestFleet$$/$(SCENARIO)'
 
 FUZZTIME = 30s
 fuzz: tools
