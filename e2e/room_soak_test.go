@@ -40,7 +40,7 @@ func TestSoakAGuestThatFillsTheDiskStopsAlone(t *testing.T) {
 
 	for i, flags := range [][]string{nil, {"--state", "large", "--state-size", "1GiB", "-w", "/state"}} {
 		hog := n.start(ref, flags...).ID
-		n.fails("was filling that disk", "sbxpull", "exec", hog, "--", "/bin/sh", "-c", "dd if=/dev/zero of=big bs=1M conv=fsync; sleep 60")
+		n.fails("the disk that holds "+disk.Dir+" for this sandbox: it was filling that disk", "sbxpull", "exec", hog, "--", "/bin/sh", "-c", "dd if=/dev/zero of=big bs=1M conv=fsync; sleep 60")
 		assertEqual(t, "cause", n.failed()[i].Cause, sandbox.CauseDisk)
 		t.Log(n.failed()[i].Reason)
 		assertContains(t, n.sh(neighbour, "[ ! -e /dev/shm/failed ]; [ -s log ]; sync; echo 3 >/proc/sys/vm/drop_caches; md5sum -c sum", "-u", "root"), "OK")

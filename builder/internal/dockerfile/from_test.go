@@ -164,7 +164,7 @@ func TestLintWarnsOfWhatItCannotSettle(t *testing.T) {
 	for line, want := range map[string]string{"STOPSIGNAL $SIGNAL": "this line cannot be checked", "COPY --chown=$UID missing /": "missing not found"} {
 		p := newProject(t, tree{"Dockerfile": "FROM base\n" + line})
 		found, err := Lint(Options{File: p.opts.File})
-		if err != nil || !strings.Contains(strings.Join(found.Warnings, "\n"), "Dockerfile:2: "+want) {
+		if err != nil || len(found.Warnings) != 1 || !strings.Contains(found.Warnings[0], "Dockerfile:2: "+want) {
 			t.Errorf("%s: %v, with the warnings %q", line, err, found.Warnings)
 		}
 	}
