@@ -99,6 +99,11 @@ func WriteJSON(path string, record any) error {
 	return WriteUnflushed(path, data)
 }
 
+// WriteLastingJSON is WriteJSON for a record that must outlast a power cut.
+func WriteLastingJSON(path string, record any) error {
+	return Write(path, func(f *os.File) error { return errors.Join(f.Chmod(0o600), json.NewEncoder(f).Encode(record)) })
+}
+
 // ReadJSON decodes the record at path.
 func ReadJSON(path string, record any) error {
 	data, err := os.ReadFile(path)

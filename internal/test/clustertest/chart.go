@@ -6,6 +6,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // Role is one of the chart's two kinds of pod.
@@ -91,7 +93,7 @@ func (s *Server) Secrets(role Role) string {
 			var secret struct{ Data map[string][]byte }
 			s.Do(http.MethodGet, Core+"secrets/"+source.Secret.Name, "", &secret)
 			for name, data := range secret.Data {
-				s.must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
+				fatal.If(s.t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
 			}
 		}
 	}

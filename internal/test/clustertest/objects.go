@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // The starts of paths in the chart's namespace.
@@ -52,8 +53,8 @@ func (s *Server) Call(method, path, body string, headers ...string) ([]byte, err
 func (s *Server) Do(method, path, body string, into any, headers ...string) {
 	s.t.Helper()
 	data, err := s.Call(method, path, body, headers...)
-	if s.must(err); into != nil {
-		s.must(json.Unmarshal(data, into))
+	if fatal.If(s.t, err); into != nil {
+		fatal.If(s.t, json.Unmarshal(data, into))
 	}
 }
 
@@ -115,7 +116,7 @@ func (s *Server) Requests() map[string]int {
 			counts[match[2]+" "+match[1]] += int(count)
 		}
 	}
-	s.must(err)
+	fatal.If(s.t, err)
 	return counts
 }
 

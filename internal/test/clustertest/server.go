@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -65,34 +66,27 @@ func (s *Server) In(t testing.TB) *Server {
 	return &sub
 }
 
-func (s *Server) must(err error) {
-	s.t.Helper()
-	if err != nil {
-		s.t.Fatal(err)
-	}
-}
-
 func (s *Server) write(name string, data []byte) string {
 	path := filepath.Join(s.dir, name)
-	s.must(os.WriteFile(path, data, 0o600))
+	fatal.If(s.t, os.WriteFile(path, data, 0o600))
 	return path
 }
 
 func (s *Server) writeCredentials() {
 	private := func(name string, key any) {
 		der, err := x509.MarshalECPrivateKey(key.(*ecdsa.PrivateKey))
-		s.must(err)
+		fatal.If(s.t, err)
 		s.write(name, pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))
 	}
 	accounts, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	s.must(err)
+	fatal.If(s.t, err)
 	private("accounts.key", accounts)
 	s.write("tokens.csv", []byte(s.token+",admin,admin,system:masters\n"))
 
 	config, rootFile := testserver.TLSFor(s.t, "localhost")
 	private("server.key", config.Certificates[0].PrivateKey)
 	root, err := os.ReadFile(rootFile)
-	s.must(err)
+	fatal.If(s.t, err)
 	s.write("server.crt", root)
 	config.Certificates, config.ServerName, config.RootCAs = nil, "localhost", x509.NewCertPool()
 	config.RootCAs.AppendCertsFromPEM(root)

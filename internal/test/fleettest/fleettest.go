@@ -17,6 +17,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -39,18 +40,14 @@ func (f *Fleet) AddKey(name string, flags ...string) string {
 	cmd := exec.Command(filepath.Join(f.bin, "sbxgate"), append([]string{"key", "add", name, "--kubeconfig", f.Admin}, flags...)...)
 	cmd.Stderr = os.Stderr
 	key, err := cmd.Output()
-	if err != nil {
-		f.t.Fatal(err)
-	}
+	fatal.If(f.t, err)
 	return strings.TrimSpace(string(key))
 }
 
 // Share makes a SandboxTemplate, and returns when so many nodes serve it.
 func (f *Fleet) Share(name, ref string, pool, nodes int) {
 	f.t.Helper()
-	if err := f.SetTemplate(name, fmt.Sprintf("ref: %q, pool: %d", ref, pool)); err != nil {
-		f.t.Fatal(err)
-	}
+	fatal.If(f.t, f.SetTemplate(name, fmt.Sprintf("ref: %q, pool: %d", ref, pool)))
 	f.AwaitTemplate(name, func(s cluster.TemplateStatus) bool { return s.Updated == nodes })
 }
 
@@ -107,15 +104,11 @@ func (p *Process) Start() {
 		return
 	}
 	log, err := os.OpenFile(p.log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
-	if err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, err)
 	defer log.Close()
 	cmd, ended := exec.Command(filepath.Join(p.fleet.bin, "sbxgate"), p.args...), make(chan error, 1)
 	cmd.Env, cmd.Stderr, cmd.SysProcAttr = append(os.Environ(), "SBX_HOME="+p.home), log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
+	fatal.If(t, cmd.Start())
 	p.cmd, p.ended = cmd, ended
 	go func() { ended <- cmd.Wait() }()
 	clustertest.Await(t, func() error {

@@ -4,12 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -40,17 +40,8 @@ func (spec Spec) StandbyKey() (string, error) {
 	hostBoot, bootErr := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	vmm := spec.Driver.Info()
 	key, err := json.Marshal([]any{
-		hostBoot, stamp("/proc/self/exe"), vmm, stamp(vmm.Path), digest.FromBytes(agent), spec.Kernel.Digest,
+		hostBoot, kernel.Stamp("/proc/self/exe"), vmm, kernel.Stamp(vmm.Path), digest.FromBytes(agent), spec.Kernel.Digest,
 		spec.CPUs, spec.Memory, spec.Disk, spec.CPUTemplate,
 	})
 	return string(key), errors.Join(agentErr, bootErr, err)
-}
-
-// stamp changes when a program is replaced.
-func stamp(program string) string {
-	info, err := os.Stat(program)
-	if err != nil {
-		return ""
-	}
-	return fmt.Sprint(info.Size(), " ", info.ModTime().UnixNano())
 }

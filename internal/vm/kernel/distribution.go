@@ -3,6 +3,7 @@ package kernel
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -32,7 +33,7 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 	var last choice
 	_ = atomicfile.ReadJSON(memo, &last) // a damaged memo is as good as none
 	previous, missing := readEntry(l.entry(fmt.Sprint(last.Packages)))
-	now := choice{Lists: stamp(aptLists)}
+	now := choice{Lists: Stamp(aptLists)}
 	if missing == nil && last.Lists == now.Lists {
 		return previous, nil
 	}
@@ -46,7 +47,8 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 	}
 	switch {
 	case err == nil:
-		_ = atomicfile.WriteJSON(memo, now) // it only saves time
+		text, _ := json.Marshal(now)
+		_ = os.WriteFile(memo, text, 0o644) // it only saves time
 		return k, nil
 	case missing == nil && ctx.Err() == nil:
 		l.log.Warn("keeping the cached kernel "+previous.Release, "error", err)

@@ -53,14 +53,15 @@ func (l *loader) fromSource(ctx context.Context, source string) (*Kernel, error)
 
 // identity changes when the image does, or when modules are installed for it.
 func (p packed) identity() string {
-	id := stamp(p.image)
+	id := Stamp(p.image)
 	for _, dir := range p.moduleParents() {
-		id += stamp(dir)
+		id += Stamp(dir)
 	}
 	return id
 }
 
-func stamp(path string) string {
+// Stamp changes when the file at path is replaced.
+func Stamp(path string) string {
 	info, err := os.Stat(path)
 	if err != nil {
 		return ""

@@ -8,10 +8,8 @@ import (
 	"net/http"
 	"time"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/sbxkit/sbxkit/internal/base/jsonlimit"
+	"github.com/sbxkit/sbxkit/internal/base/textfile"
 )
 
 const (
@@ -33,7 +31,7 @@ func Decode(w http.ResponseWriter, r *http.Request, v any) error {
 
 // DecodeFrom is Decode for a body that is bounded already.
 func DecodeFrom(body io.Reader, v any) error {
-	data, err := io.ReadAll(transform.NewReader(body, unicode.BOMOverride(transform.Nop)))
+	data, err := io.ReadAll(textfile.NewReader(body))
 	if err != nil {
 		return BodyError(err)
 	}

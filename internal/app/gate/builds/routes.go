@@ -78,6 +78,9 @@ func fullNames(name string, tags []string) (names []string) {
 }
 
 func (b *Builds) request(w http.ResponseWriter, r *http.Request, t *tenant.Tenant) error {
+	if err := b.Service.CheckStore(); err != nil {
+		return err
+	}
 	var asked struct {
 		Name, Alias             string
 		Tags                    []string

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -36,7 +37,7 @@ type Front struct {
 	catalog   *catalog
 	keys      tenant.Keys
 	transport *http.Transport
-	tallies   tallies
+	tallies   sync.Map // a *tally by its tenant's ID
 	guesses   *rate.Limiter
 	searches  *rate.Limiter
 	callers   [callerGroups]*rate.Limiter

@@ -124,3 +124,11 @@ func TestATemplateThatNoNodeServesIsNoMatterOfRoom(t *testing.T) {
 		t.Error(answer)
 	}
 }
+
+func TestAFleetWithNoStoreKeepsNoSnapshots(t *testing.T) {
+	r := newRig(t)
+	r.store = ""
+	r.node("a")
+	f := r.front()
+	f.want(http.StatusNotImplemented, "POST "+f.create("").path()+"/snapshots", "{}")
+}

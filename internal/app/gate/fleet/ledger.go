@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -61,11 +60,7 @@ func openLedger(dir, node string, records cluster.Backend[cluster.Moved]) (*ledg
 			continue
 		}
 		var t tenure
-		data, err := os.ReadFile(filepath.Join(dir, file.Name()))
-		if err == nil {
-			err = json.Unmarshal(data, &t)
-		}
-		if err != nil { // without it, a sandbox could come to run twice
+		if err := atomicfile.ReadJSON(filepath.Join(dir, file.Name()), &t); err != nil { // without it, a sandbox could come to run twice
 			return nil, fmt.Errorf("reading %s: %w", filepath.Join(dir, file.Name()), err)
 		}
 		l.tenures[t.ID] = t
@@ -109,7 +104,7 @@ func (l *ledger) ids() []string {
 func (l *ledger) path(id string) string { return filepath.Join(l.dir, cluster.MovedName(id)+".json") }
 
 func (l *ledger) put(t tenure) error {
-	if err := atomicfile.Write(l.path(t.ID), func(f *os.File) error { return errors.Join(json.NewEncoder(f).Encode(t), f.Chmod(0o600)) }); err != nil {
+	if err := atomicfile.WriteLastingJSON(l.path(t.ID), t); err != nil {
 		return err
 	}
 	l.mu.Lock()

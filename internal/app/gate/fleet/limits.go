@@ -26,8 +26,6 @@ type tally struct {
 	placed map[string]time.Time
 }
 
-type tallies struct{ sync.Map }
-
 // reserve is followed by settle: with the node and the memory of the new sandbox, or with neither.
 func (f *Front) reserve(ctx context.Context, t *tenant.Tenant) (settle func(node string, memory int64), _ error) {
 	found, _ := f.tallies.LoadOrStore(t.ID, &tally{placed: map[string]time.Time{}})

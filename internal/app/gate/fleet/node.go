@@ -89,11 +89,9 @@ func (n *Node) Sandboxes() *service.Service { return n.service }
 
 func (n *Node) describe(m *cluster.Member) {
 	m.Draining, m.Uses, m.Room.Running = n.stopping.Load(), map[string]cluster.Use{}, 0
-	for id, use := range n.service.Uses() {
-		if use.Running+use.Paused > 0 {
-			m.Uses[id] = cluster.Use{Running: use.Running, Paused: use.Paused, Memory: use.Memory}
-			m.Room.Running += use.Running
-		}
+	for id, use := range n.service.SandboxUses() {
+		m.Uses[id] = cluster.Use{Running: use.Running, Paused: use.Paused, Memory: use.Memory}
+		m.Room.Running += use.Running
 	}
 	m.Drained = n.closed() && len(m.Uses) == 0
 }

@@ -127,9 +127,13 @@ func (n *testNode) start() {
 		m.Address, m.Templates = address, map[string]cluster.Report{"base": {Version: "base:1", Memory: testConfig.Machine.Memory}}
 		m.Profile = platform.Profile{Arch: "amd64", VMMs: []vmm.Info{{Name: "qemu", SnapshotVersion: "1"}}}
 	}))
+	store := r.store
+	if store != "" {
+		store = "file://" + store
+	}
 	n.Node = must(OpenNode(ctx, NodeConfig{
 		Membership: membership, Shared: n.machine, Own: n.machine, Secrets: r.secrets[cluster.NodeName], DrainTimeout: time.Hour, Log: logging.Discard,
-		Service: service.Config{Dir: n.dir, Store: "file://" + r.store, Allow: []string{"*"}, Log: logging.Discard},
+		Service: service.Config{Dir: n.dir, Store: store, Allow: []string{"*"}, Log: logging.Discard},
 	}))
 	router := r.router()
 	control.Mount(router, n.service, "localhost")

@@ -67,9 +67,6 @@ func (n *Node) pass(w http.ResponseWriter, r *http.Request, call relayed, routes
 	if _, known := n.catalog.table.Get(call.Owned); call.Tenant != "" && !known {
 		n.catalog.refresh(ctx, call.Tenant)
 	}
-	if id, _ := envd.Addressee(r); n.vault.root == "" && id == "" && r.Method == http.MethodPost && r.URL.Path == "/v3/templates" {
-		return errNoStore
-	}
 	if id := call.Sandbox; id != "" {
 		waited, err := n.traffic.enter(ctx, id)
 		if err != nil {
@@ -89,8 +86,6 @@ func (n *Node) pass(w http.ResponseWriter, r *http.Request, call relayed, routes
 	routes.ServeHTTP(w, r)
 	return nil
 }
-
-var errNoStore = api.Errorf(http.StatusNotImplemented, "this fleet keeps no snapshots or builds, since its operator has given it no --store")
 
 // outcomeWriter adds the outcome to a failure, and lets no guest add one to its own answer.
 type outcomeWriter struct {

@@ -68,6 +68,7 @@ func unavailable(message string) error {
 var (
 	errMoving   = unavailable("the sandbox is moving to another node")
 	errStopping = unavailable("the sandbox is paused on a node that is stopping")
+	errNoStore  = api.Errorf(http.StatusNotImplemented, "this fleet keeps no snapshots or builds, since its operator has given it no --store")
 	errNoRoom   = &api.Error{Code: http.StatusTooManyRequests, Message: "no node can take the sandbox now", Retry: true}
 )
 

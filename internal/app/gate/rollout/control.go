@@ -12,6 +12,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 )
 
 // Config is what a gateway needs to control rollouts.
@@ -53,10 +54,7 @@ func Control(ctx context.Context, config Config) {
 			if failing = err != nil; failing {
 				c.changed.Raise()
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(basePause + time.Duration(len(members))*pausePerNode):
-			}
+			_ = pace.Sleep(ctx, basePause+time.Duration(len(members))*pausePerNode) // the loop sees its end
 			select {
 			case <-ctx.Done():
 			case <-c.changed:

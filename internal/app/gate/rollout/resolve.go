@@ -13,6 +13,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/base/pace"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -80,10 +81,7 @@ func (c *controller) poll(ctx context.Context, t cluster.Template, previous *pol
 				p.last.Store(&resolution{t.Spec.Ref, version, err})
 				c.changed.Raise()
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(time.Duration(cmp.Or(t.Spec.PollSeconds, 60)) * time.Second):
-			}
+			_ = pace.Sleep(ctx, time.Duration(cmp.Or(t.Spec.PollSeconds, 60))*time.Second) // the loop sees its end
 		}
 	})
 	return p

@@ -41,15 +41,20 @@ func (s *Service) Pause(ctx context.Context, t *tenant.Tenant, id string, diskOn
 		}
 		r := box.Record
 		r.Boot, r.Until = diskOnly, time.Time{}
-		if err := s.keep(e, r, true); err != nil {
-			return err
-		}
-		if _, err := box.Guest.Pause(ctx, sandbox.SnapshotOptions{}); err != nil {
-			return errors.Join(err, s.keep(e, box.Record, false))
-		}
-		_, err := s.current(ctx, e)
+		_, err := s.pauseAs(ctx, e, box, r)
 		return err
 	})
+}
+
+// pauseAs records r first, and takes that back if the pause fails.
+func (s *Service) pauseAs(ctx context.Context, e *entry, box Sandbox, r Record) (Sandbox, error) {
+	if err := s.keep(e, r, true); err != nil {
+		return box, err
+	}
+	if _, err := box.Guest.Pause(ctx, sandbox.SnapshotOptions{}); err != nil {
+		return box, errors.Join(err, s.keep(e, box.Record, false))
+	}
+	return s.current(ctx, e)
 }
 
 // Connect returns a sandbox that runs for at least timeout more, and says whether it

@@ -24,10 +24,15 @@ func (s *Service) Uses() map[string]Use {
 // UseOf returns the Use of one tenant, by its ID.
 func (s *Service) UseOf(id string) Use { return s.usesWith(s.config.Catalog.Templates(id))[id] }
 
-func (s *Service) usesWith(templates []Template) map[string]Use {
+// SandboxUses is Uses without the templates, of which a fleet has many.
+func (s *Service) SandboxUses() map[string]Use {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	all := s.uses()
+	return s.uses()
+}
+
+func (s *Service) usesWith(templates []Template) map[string]Use {
+	all := s.SandboxUses()
 	for _, t := range templates {
 		use := all[t.Tenant]
 		use.Templates, use.Stored = use.Templates+1, use.Stored+t.Size

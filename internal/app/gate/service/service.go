@@ -44,7 +44,7 @@ type Config struct {
 	Catalog Catalog
 	// SignKey, if set, is the path of the key that signs snapshots.
 	SignKey string
-	// NoStore, if set, is the answer to a snapshot when there is no Store.
+	// NoStore, if set, is the answer to a snapshot or a build when there is no Store.
 	NoStore error
 	Log     *slog.Logger
 }
@@ -92,6 +92,14 @@ func Open(ctx context.Context, config Config) (*Service, error) {
 // Allow returns the operator's ceiling on the network.
 func (s *Service) Allow() []string { return s.config.Allow }
 
+// CheckStore refuses a new template if there is nowhere to keep it.
+func (s *Service) CheckStore() error {
+	if s.config.Store == "" {
+		return s.config.NoStore
+	}
+	return nil
+}
+
 // NewID returns 128 random bits, as lower-case letters and digits.
 func NewID() string { return strings.ToLower(rand.Text()) }
 
@@ -110,20 +118,13 @@ func HasSandboxes(dir string) bool {
 
 // save waits for the disk only if the record describes something that outlasts a power cut.
 func (s *Service) save(kind, id string, record any, lasting bool) error {
-	if s.config.Dir == "" {
-		return nil
-	}
-	data, err := json.Marshal(record)
 	switch {
-	case err != nil:
-		return err
+	case s.config.Dir == "":
+		return nil
 	case lasting:
-		return atomicfile.Write(s.path(kind, id), func(f *os.File) error {
-			_, err := f.Write(data)
-			return errors.Join(err, f.Chmod(0o600))
-		})
+		return atomicfile.WriteLastingJSON(s.path(kind, id), record)
 	}
-	return atomicfile.WriteUnflushed(s.path(kind, id), data)
+	return atomicfile.WriteJSON(s.path(kind, id), record)
 }
 
 func (s *Service) erase(kind, id string) {

@@ -2,11 +2,9 @@ package service
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
-	"github.com/sbxkit/sbxkit/sandbox"
 )
 
 // A suspended sandbox is one that was paused for the operator's sake. To its tenant
@@ -23,13 +21,7 @@ func (s *Service) Suspend(ctx context.Context, id string, then func(Sandbox) err
 		if !box.Paused && !box.Suspended {
 			r := box.Record
 			r.Until = box.Ends
-			if err := s.keep(e, r, true); err != nil {
-				return err
-			}
-			if _, err := box.Guest.Pause(ctx, sandbox.SnapshotOptions{}); err != nil {
-				return errors.Join(err, s.keep(e, box.Record, false))
-			}
-			box, err = s.current(ctx, e)
+			box, err = s.pauseAs(ctx, e, box, r)
 		}
 		if err != nil || then == nil {
 			return err

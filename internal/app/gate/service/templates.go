@@ -171,8 +171,8 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 	opts := sandbox.SnapshotOptions{Tag: template.Ref}
 	if s.config.Store != "" {
 		opts = sandbox.SnapshotOptions{Push: template.Ref}
-	} else if s.config.NoStore != nil {
-		return template, s.config.NoStore
+	} else if err := s.CheckStore(); err != nil {
+		return template, err
 	}
 	// A header rule's value may be any common text, and is the tenant's own, as the snapshot is.
 	opts.IncludeSecrets, opts.SignKey = true, s.config.SignKey
