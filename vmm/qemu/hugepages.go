@@ -16,12 +16,16 @@ func onFUSE(path string) bool {
 	return unix.Statfs(path, &fs) == nil && fs.Type == unix.FUSE_SUPER_MAGIC
 }
 
-// withoutHugePages calls start on a thread whose children cannot mark a mapping
-// of the given size MADV_HUGEPAGE. QEMU marks guest RAM so and has no option
-// against it, and each fault on such a file mapping reads 2 MiB.
-func withoutHugePages(size int64, start func() (int, error)) (pid int, err error) {
+// noMapping is not 0, which the filter could not tell from a multiple of 4 GiB.
+const noMapping = 1
+
+// withHugePagesOnlyFor calls start on a thread whose children can mark a mapping
+// MADV_HUGEPAGE only if it has the given size. QEMU marks all of its large ones, and
+// has no option against it. Each fault on guest RAM then reads 2 MiB of its file, and
+// the firmware and the translated code waste nearly 4 MiB in each clone.
+func withHugePagesOnlyFor(size int64, start func() (int, error)) (pid int, err error) {
 	err = launch.OnOwnThread(func() error {
-		if err := refuseHugePages(size); err != nil {
+		if err := refuseOtherHugePages(size); err != nil {
 			return fmt.Errorf("turning huge pages off: %w", err)
 		}
 		pid, err = start()
@@ -30,7 +34,7 @@ func withoutHugePages(size int64, start func() (int, error)) (pid int, err error
 	return pid, err
 }
 
-func refuseHugePages(size int64) error {
+func refuseOtherHugePages(size int64) error {
 	const (
 		load  = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS
 		equal = unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
@@ -40,7 +44,7 @@ func refuseHugePages(size int64) error {
 	filter := []unix.SockFilter{
 		{Code: load, K: number}, {Code: equal, K: unix.SYS_MADVISE, Jf: 5},
 		{Code: load, K: advice}, {Code: equal, K: unix.MADV_HUGEPAGE, Jf: 3},
-		{Code: load, K: length}, {Code: equal, K: uint32(size), Jf: 1},
+		{Code: load, K: length}, {Code: equal, K: uint32(size), Jt: 1},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EINVAL)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
 	}

@@ -122,9 +122,9 @@ func (d *driver) launch(spec vmm.Spec, files vmm.Files) (int, error) {
 	}
 	cmd.ExtraFiles = append(cmd.ExtraFiles, state)
 	if spec.Restore.SmallPages || onFUSE(spec.Restore.Memory) {
-		return withoutHugePages(spec.Memory, start)
+		return withHugePagesOnlyFor(noMapping, start)
 	}
-	return start()
+	return withHugePagesOnlyFor(spec.Memory, start)
 }
 
 // migratesToFiles reports whether QEMU has the file: scheme, which replaces fd:

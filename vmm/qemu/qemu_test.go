@@ -61,9 +61,13 @@ func TestGuest(t *testing.T) {
 			spec.Restore.SmallPages = small
 			g := vmmtest.Start(t, driver, spec)
 			g.Expect("ping", "pong")
-			flags := regexp.MustCompile(`(?s)/memory\n.*?VmFlags:([^\n]*)`).FindStringSubmatch(proc(t, g.PID, "smaps"))[1]
+			mappings := proc(t, g.PID, "smaps")
+			flags := regexp.MustCompile(`(?s)/memory\n.*?VmFlags:([^\n]*)`).FindStringSubmatch(mappings)[1]
 			if strings.Contains(flags, "hg") == small {
 				t.Errorf("SmallPages is %v, and guest memory has the flags %s", small, flags)
+			}
+			if others := strings.Count(mappings, " hg") - strings.Count(flags, " hg"); others != 0 {
+				t.Errorf("%d other mappings ask for huge pages", others)
 			}
 		}
 	})
