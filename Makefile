@@ -88,10 +88,8 @@ soak-race: images
 		go test -race -count=1 -skip Chromium -timeout 1h ./e2e
 	! grep -s '' bin/race/report.*
 
-soak-lab: images build
-	go test -tags soak -c -o bin/soak.test ./e2e
-	cd e2e && SBX_LAB_ALL=1 SBX_TEST_BIN=$(CURDIR)/bin ../scripts/lab ../bin/soak.test -test.v -test.timeout 4h \
-		-test.skip 'TestSoak(Claim|Build|Interrupts|Gateway)' || [ $$? = 77 ]
+soak-lab: images
+	scripts/soak '^lab '
 
 # Static, as releases are built.
 BENCH = .

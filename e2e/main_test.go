@@ -42,9 +42,10 @@ func setUp() (err error) {
 }
 
 // skipInLab is for tests that take minutes under two layers of emulation.
+// scripts/soak runs those there that depend on the VMM.
 func skipInLab(t *testing.T, why string) {
 	t.Helper()
 	if inLab && os.Getenv("SBX_LAB_ALL") == "" {
-		t.Skip("run in the lab only by `make soak`: " + why)
+		t.Skip("left out of `make lab`: " + why)
 	}
 }
