@@ -39,8 +39,8 @@ func TestSoakAGuestThatFillsTheDiskStopsAlone(t *testing.T) {
 		"i=0; while dd if=/dev/zero of=log bs=4k seek=$i count=1 conv=fsync; do i=$((i+1)); done; touch /dev/shm/failed")
 
 	for i, flags := range [][]string{nil, {"--state", "large", "--state-size", "1GiB", "-w", "/state"}} {
-		hog := n.start(ref, flags...).ID
-		n.fails("the disk that holds "+disk.Dir+" for this sandbox: it was filling that disk", "sbxpull", "exec", hog, "--", "/bin/sh", "-c", "dd if=/dev/zero of=big bs=1M conv=fsync; sleep 60")
+		hog, dir := n.start(ref, flags...).ID, []string{n.dirs.Disks(), n.dirs.Volumes()}[i]
+		n.fails("the disk that holds "+dir+" for this sandbox: it was filling that disk", "sbxpull", "exec", hog, "--", "/bin/sh", "-c", "dd if=/dev/zero of=big bs=1M conv=fsync; sleep 60")
 		assertEqual(t, "cause", n.failed()[i].Cause, sandbox.CauseDisk)
 		t.Log(n.failed()[i].Reason)
 		assertContains(t, n.sh(neighbour, "[ ! -e /dev/shm/failed ]; [ -s log ]; sync; echo 3 >/proc/sys/vm/drop_caches; md5sum -c sum", "-u", "root"), "OK")
