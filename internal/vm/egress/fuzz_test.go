@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/miekg/dns"
 	"golang.org/x/net/dns/dnsmessage"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -21,17 +22,25 @@ import (
 func FuzzDNSQuery(f *testing.F) {
 	f.Add(question("api.example.com", dnsmessage.TypeA))
 	f.Add(question("other.example.com", dnsmessage.TypeAAAA))
+	f.Add(bytes.Replace(question("api.example.com", dnsmessage.TypeA), []byte("\x03api\x07"), []byte("\x0bapi."), 1))
 	g, _ := newGateway(echoWorld().config(allow("api.example.com")))
 	g.audit.out = nil
 	f.Fuzz(func(t *testing.T, query []byte) {
 		w := echoWorld()
 		g.Resolver = w
+		// A reply repeats its question. A label there may hold a dot, which the second parser refuses.
+		var asked dns.Msg
+		dotted := asked.Unpack(query) == nil && len(asked.Question) > 0 && strings.Contains(asked.Question[0].Name, `\.`)
 		for _, reply := range g.answerDatagram(t.Context(), query) {
-			if err := new(dnsmessage.Message).Unpack(reply); err != nil || len(reply) > maxQuery {
+			err := new(dns.Msg).Unpack(reply)
+			if err == nil && !dotted {
+				err = new(dnsmessage.Message).Unpack(reply)
+			}
+			if err != nil || len(reply) > maxQuery {
 				t.Fatalf("a reply of %d bytes: %v", len(reply), err)
 			}
 		}
-		if lookups, _ := w.asked(); len(lookups) > 0 && lookups[0] != "api.example.com" {
+		if lookups, _ := w.asked(); len(lookups) > 0 && (dotted || lookups[0] != "api.example.com") {
 			t.Fatalf("looked up %q", lookups)
 		}
 	})
