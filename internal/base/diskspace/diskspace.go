@@ -15,6 +15,9 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/units"
 )
 
+// Low is the free space below which a disk is kept for the guests that write to it.
+const Low = units.GiB
+
 // margin allows for the small files that a dying VM frees.
 const margin = 4 * units.MiB
 

@@ -221,11 +221,8 @@ func (e *entry) pull(ctx context.Context, store registry.Store, opts *Options) (
 
 // afterPull does what can wait until an entry is whole, and can fail harmlessly.
 func (e *entry) afterPull(log *slog.Logger) {
-	// Spares only save time, so they do not get the last of the disk.
-	if free, err := e.cache.free(); err != nil || free > 4*e.manifest.Template.Files[snapshotfmt.FileScratch].Data+headroom {
-		if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
-			log.Warn("making a spare scratch disk", "error", err)
-		}
+	if err := scratch.Refill(e.path(spareDir), e.path(snapshotfmt.FileScratch)); err != nil {
+		log.Warn("making a spare scratch disk", "error", err)
 	}
 	e.cache.trim(log)
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/atomicfile"
+	"github.com/sbxkit/sbxkit/internal/base/diskspace"
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 )
@@ -39,6 +40,7 @@ func Take(spareDir, template, dst string) error {
 }
 
 // Refill makes the spares that spareDir lacks, unless Take is quick without them.
+// They only save time, so they never make a disk low: running guests need that room.
 func Refill(spareDir, template string) error {
 	var st unix.Stat_t
 	if spareDir == "" || unix.Stat(template, &st) != nil || st.Blocks*512 < small {
@@ -61,6 +63,9 @@ func Refill(spareDir, template string) error {
 		spare := filepath.Join(spareDir, name)
 		if _, err := os.Stat(spare); err == nil {
 			continue
+		}
+		if _, free, ok := diskspace.Measure(spareDir); ok && free-st.Blocks*512 < diskspace.Low {
+			return nil
 		}
 		if err := copyDurably(partial, template); err != nil {
 			return fmt.Errorf("making a spare disk: %w", err)

@@ -9,7 +9,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/node/scratch"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
+	"github.com/sbxkit/sbxkit/internal/test/storetest"
 )
 
 func TestEachClaimIsPrivateAndWhole(t *testing.T) {
@@ -43,5 +46,21 @@ func TestEachClaimIsPrivateAndWhole(t *testing.T) {
 	}
 	if got, _ := os.ReadFile(template); !bytes.Equal(got, content) {
 		t.Error("a clone changed the template")
+	}
+}
+
+// A copy that ran into the end of a disk would kill guests, and then remove the evidence.
+func TestSparesLeaveALowDiskToGuests(t *testing.T) {
+	for size, want := range map[int64]int{3 * units.MiB: 0, 64 * units.MiB: 0, units.GiB + 5*units.MiB: 1, 2 * units.GiB: 2} {
+		disk := storetest.NewDisk(t, size)
+		if !disk.Small {
+			t.Skip("no tmpfs can be mounted here")
+		}
+		template, spares := filepath.Join(disk.Dir, "template"), filepath.Join(disk.Dir, "spares")
+		fatal.If(t, os.WriteFile(template, bytes.Repeat([]byte("warm"), 1<<19), 0o400))
+		err := scratch.Refill(spares, template)
+		if made, _ := os.ReadDir(spares); err != nil || len(made) != want {
+			t.Errorf("on %s: %d spares and error %v, want %d and none", units.FormatSize(size), len(made), err, want)
+		}
 	}
 }

@@ -109,9 +109,8 @@ func (s *supervisor) guardDisks(stateVolume string) []*diskGuard {
 }
 
 const (
-	// Below lowDisk, a guest may take no more than it leaves. One that has taken
+	// On a low disk, a guest may take no more than it leaves. One that has taken
 	// less than smallGrowth is not what fills a disk.
-	lowDisk     = units.GiB
 	smallGrowth = 8 * units.MiB
 	// fastestWrite, in bytes a second, says how soon a disk could be full.
 	fastestWrite = 4 * units.GiB
@@ -136,7 +135,7 @@ func (g *diskGuard) look() (time.Duration, error) {
 		return hostCheckInterval, nil
 	}
 	growing := held > g.last
-	if g.last = held; free >= lowDisk {
+	if g.last = held; free >= diskspace.Low {
 		g.from = held
 	}
 	if taken := held - g.from; growing && taken > max(free, smallGrowth) {
