@@ -50,6 +50,7 @@ func (u *upgrade) requireRecovery(arrived int64) {
 	if err := u.failure(u.ref.WithDigest(u.next.Digest), cache.Options{Offline: true}); !errors.Is(err, cache.ErrNotCached) {
 		u.t.Errorf("the half-pulled template: %v", err)
 	}
+	u.proxy.AwaitIdle()
 	u.proxy.Traffic()
 	u.get(u.ref, cache.Options{Refresh: true}, u.next)
 	if got := u.proxy.Traffic().BytesDown; got > u.next.Stats.Total-arrived {

@@ -51,6 +51,7 @@ type ProxyServer struct {
 	faults   atomic.Pointer[func(*http.Request) Fault]
 	closing  chan struct{}
 	close    func()
+	busy     sync.RWMutex // read-locked by each request
 
 	mu  sync.Mutex
 	log []string
@@ -90,9 +91,18 @@ func (p *ProxyServer) Traffic() Traffic {
 	return traffic
 }
 
+// AwaitIdle returns when the requests under way have ended. One that its client gave up
+// goes on for a moment, and would add its last bytes to the next count.
+func (p *ProxyServer) AwaitIdle() {
+	p.busy.Lock()
+	defer p.busy.Unlock()
+}
+
 func (p *ProxyServer) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.pass(w, r, p.upstream) }
 
 func (p *ProxyServer) pass(w http.ResponseWriter, r *http.Request, upstream http.Handler) {
+	p.busy.RLock()
+	defer p.busy.RUnlock()
 	p.mu.Lock()
 	p.log = append(p.log, r.Method+" "+r.URL.Path)
 	p.mu.Unlock()
