@@ -36,7 +36,7 @@ type campaign struct {
 }
 
 type tally struct {
-	schedules, disks int
+	worlds, schedules, disks int
 	// tried and stopped count by "job trouble".
 	tried, stopped map[string]int
 }
@@ -52,6 +52,7 @@ func run(t *testing.T, worlds, schedulesEach int) tally {
 			site := sites[seed%len(sites)]
 			t.Run(fmt.Sprintf("%d-%s", seed, site.Kind), func(t *testing.T) {
 				t.Parallel()
+				c.count(func(t *tally) { t.worlds++ })
 				w := newWorld(t, c, site, uint64(seed))
 				for range schedulesEach {
 					w.runSchedule()

@@ -5,9 +5,16 @@ package campaign
 import "testing"
 
 func TestSoakFaults(t *testing.T) {
-	tally := run(t, 255, 30)
-	if t.Failed() || tally.schedules < 10_000 { // some worlds were picked by -run
+	const worlds = 257
+	tally := run(t, worlds, 30)
+	if t.Failed() {
 		return
+	}
+	if tally.worlds < worlds {
+		t.Skipf("-run picked %d of %d worlds, too few to judge what they covered", tally.worlds, worlds)
+	}
+	if tally.schedules < 10_000 {
+		t.Errorf("%d schedules ran, and not 10,000: lazy starts need FUSE", tally.schedules)
 	}
 	if tally.disks == 0 {
 		t.Fatal("no disk could be filled: allow user namespaces")
