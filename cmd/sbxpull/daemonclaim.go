@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"time"
 
@@ -11,7 +10,6 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
-	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -22,14 +20,7 @@ const daemonPatience = 2 * time.Second
 // and has one. This process decides which template ref means, by its own keys and
 // cache, so a daemon changes only how long the start takes.
 func claimFromDaemon(cmd *cobra.Command, h *host.Host, ref string, opts host.StartOptions) (id string, ok bool, err error) {
-	dirs, err := home.Find("")
-	if err != nil {
-		return "", false, err
-	}
-	if _, missing := os.Stat(dirs.DaemonSocket()); missing != nil { // a request that fails costs far more
-		return "", false, nil
-	}
-	daemon, err := client.New(dirs.DaemonSocket())
+	daemon, err := client.New("")
 	if err != nil {
 		return "", false, err
 	}
