@@ -103,8 +103,10 @@ func (r *vmRunner) execute(ctx context.Context, m *machine.Machine, spec boot.Sp
 		return fmt.Errorf("it was still running after %s: if it is slow and not stuck, raise --step-timeout", r.StepTimeout)
 	case errors.Is(err, fs.ErrNotExist) && command.Argv[0] == "/bin/sh":
 		return fmt.Errorf(`the image has no shell: write RUN ["program", "argument"], or set SHELL (%w)`, err)
-	case err != nil || exit.Code == 0:
+	case err != nil:
 		return m.Explain(err)
+	case exit.Code == 0:
+		return nil
 	}
 	return cmp.Or(exit.Shortage(spec.Memory, spec.Disk), fmt.Errorf("it exited with status %d", exit.Code))
 }

@@ -48,7 +48,7 @@ func (l *loader) fromDistribution(ctx context.Context) (*Kernel, error) {
 	switch {
 	case err == nil:
 		text, _ := json.Marshal(now)
-		_ = os.WriteFile(memo, text, 0o644) // it only saves time
+		_ = atomicfile.WriteBytes(memo, text) // it only saves time; unlike a record, it is for other users too
 		return k, nil
 	case missing == nil && ctx.Err() == nil:
 		l.log.Warn("keeping the cached kernel "+previous.Release, "error", err)

@@ -125,10 +125,13 @@ func TestATemplateThatNoNodeServesIsNoMatterOfRoom(t *testing.T) {
 	}
 }
 
-func TestAFleetWithNoStoreKeepsNoSnapshots(t *testing.T) {
+func TestAFleetWithNoStoreKeepsNoSnapshotsOrBuilds(t *testing.T) {
 	r := newRig(t)
 	r.store = ""
 	r.node("a")
 	f := r.front()
 	f.want(http.StatusNotImplemented, "POST "+f.create("").path()+"/snapshots", "{}")
+	if answer := f.want(http.StatusNotImplemented, "POST /v3/templates", `{"name": "new"}`); !strings.Contains(answer, "--store") {
+		t.Error(answer)
+	}
 }

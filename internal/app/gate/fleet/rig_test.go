@@ -23,11 +23,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/api"
+	"github.com/sbxkit/sbxkit/internal/app/gate/builds"
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/app/gate/control"
 	"github.com/sbxkit/sbxkit/internal/app/gate/envd"
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -138,6 +140,7 @@ func (n *testNode) start() {
 	router := r.router()
 	control.Mount(router, n.service, "localhost")
 	envd.Mount(ctx, router, n.service, false)
+	builds.Open(ctx, builds.Config{Service: n.service, Keys: r.keys, Dirs: home.Dirs{Data: n.dir, Cache: n.dir}, Log: logging.Discard}).Mount(router)
 	server.Config.Handler, server.TLS = n.Handler(router), must(NodeTLS(r.secrets[cluster.NodeName]))
 	server.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelWarn)
 	server.StartTLS()

@@ -159,6 +159,9 @@ func (s *Service) RemoveTemplate(ctx context.Context, t *tenant.Tenant, text str
 
 // Snapshot stores a sandbox as a template of its tenant's. name may be empty.
 func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name string) (Template, error) {
+	if err := s.CheckStore(); err != nil {
+		return Template{}, err
+	}
 	template := Template{ID: NewID(), Sandbox: id, Names: []string{}}
 	template.Ref = s.TemplateRef(template.ID)
 	if name != "" {
@@ -171,8 +174,6 @@ func (s *Service) Snapshot(ctx context.Context, t *tenant.Tenant, id, name strin
 	opts := sandbox.SnapshotOptions{Tag: template.Ref}
 	if s.config.Store != "" {
 		opts = sandbox.SnapshotOptions{Push: template.Ref}
-	} else if err := s.CheckStore(); err != nil {
-		return template, err
 	}
 	// A header rule's value may be any common text, and is the tenant's own, as the snapshot is.
 	opts.IncludeSecrets, opts.SignKey = true, s.config.SignKey
