@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
@@ -23,9 +24,9 @@ import (
 
 func chooseVMM(b *testing.B, name string) vmm.Driver {
 	dirs, err := home.Find(benchHome)
-	check(b, err)
+	fatal.If(b, err)
 	choice, err := platform.Choose(dirs, name)
-	check(b, err)
+	fatal.If(b, err)
 	return choice.Driver
 }
 
@@ -34,7 +35,7 @@ func chooseVMM(b *testing.B, name string) vmm.Driver {
 func floor(b *testing.B) func() time.Duration {
 	driver, kernel, dir := chooseVMM(b, "qemu"), kerneltest.Load(b), b.TempDir()
 	initrd := filepath.Join(dir, "initramfs")
-	check(b, kernel.WriteInitramfs(initrd, "/bin/busybox"))
+	fatal.If(b, kernel.WriteInitramfs(initrd, "/bin/busybox"))
 	shell(b, `mkdir "$1.d"; cd "$1.d"; busybox cpio -id 'modules*' <"$1"; cp /bin/busybox .
 		printf '%s\n' '#!/busybox sh' '/busybox mount -t devtmpfs dev /dev' \
 			'for m in /modules/*; do /busybox insmod $m; done' \
@@ -46,27 +47,27 @@ func floor(b *testing.B) func() time.Duration {
 		spec.ID, spec.Dir, spec.CPUs, spec.Memory = machine.NewID(), b.TempDir(), 1, 256<<20
 		began := time.Now()
 		process, err := machine.Launch(driver, spec)
-		check(b, err)
+		fatal.If(b, err)
 		m := machine.Own(driver, process, nil)
 		defer m.Close()
 		defer time.AfterFunc(time.Minute, func() { _ = m.Close() }).Stop()
 		vm, err := driver.Connect(b.Context(), spec)
-		check(b, m.Explain(err))
+		fatal.If(b, m.Explain(err))
 		defer vm.Close()
 		channel, err := vm.Dial(b.Context())
-		check(b, err)
+		fatal.If(b, err)
 		_, err = io.WriteString(channel, "line\n")
-		check(b, err)
+		fatal.If(b, err)
 		_, err = bufio.NewReader(channel).ReadString('\n')
 		took := time.Since(began)
-		check(b, m.Explain(err))
+		fatal.If(b, m.Explain(err))
 		after(vm)
 		return took
 	}
 	snapshot := &vmm.Restore{Memory: filepath.Join(dir, "memory"), State: filepath.Join(dir, "vmstate")}
 	timeAnswer(vmm.Spec{Boot: &vmm.Boot{Kernel: kernel.Path, Initrd: initrd}}, func(vm vmm.VM) {
 		time.Sleep(3 * time.Second) // lets the boot's last work end
-		check(b, vm.Snapshot(b.Context(), snapshot.Memory, snapshot.State))
+		fatal.If(b, vm.Snapshot(b.Context(), snapshot.Memory, snapshot.State))
 	})
 	return func() time.Duration { return timeAnswer(vmm.Spec{Restore: snapshot}, func(vmm.VM) {}) }
 }
@@ -74,22 +75,22 @@ func floor(b *testing.B) func() time.Duration {
 // bareRestore times the VMM loading a template's files, up to the agent's reply.
 func bareRestore(b *testing.B, ref string) func() time.Duration {
 	var pulled struct{ Config *snapshotfmt.Config }
-	check(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "pull", "--json", ref))), &pulled))
+	fatal.If(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "pull", "--json", ref))), &pulled))
 	bundle, driver := snapshotfmt.BundleIn(exported(b, ref), pulled.Config), chooseVMM(b, pulled.Config.Platform.VMM)
 	return func() time.Duration {
 		dir := b.TempDir()
 		defer os.RemoveAll(dir)
 		disk := filepath.Join(dir, snapshotfmt.FileScratch)
-		check(b, sparse.Copy(disk, bundle.Scratch))
+		fatal.If(b, sparse.Copy(disk, bundle.Scratch))
 		spec, err := machine.RestoreSpec(machine.NewID(), dir, *bundle, disk)
-		check(b, err)
+		fatal.If(b, err)
 		began := time.Now()
 		process, err := machine.Launch(driver, spec)
-		check(b, err)
+		fatal.If(b, err)
 		m := machine.Own(driver, process, nil)
 		defer m.Close()
-		check(b, m.Connect(b.Context()))
-		check(b, m.Guest.Renew(b.Context(), spec.ID))
+		fatal.If(b, m.Connect(b.Context()))
+		fatal.If(b, m.Guest.Renew(b.Context(), spec.ID))
 		return time.Since(began)
 	}
 }

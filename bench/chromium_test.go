@@ -8,6 +8,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -23,12 +24,12 @@ func chromiumVariant(b *testing.B, name, file, old, replacement string) string {
 		return ref
 	}
 	dir := filepath.Join(b.TempDir(), name)
-	check(b, os.CopyFS(dir, os.DirFS("../templates/chromium")))
+	fatal.If(b, os.CopyFS(dir, os.DirFS("../templates/chromium")))
 	text, err := os.ReadFile(filepath.Join(dir, file))
-	if check(b, err); !strings.Contains(string(text), old) {
+	if fatal.If(b, err); !strings.Contains(string(text), old) {
 		b.Fatalf("%s has no %q", file, old)
 	}
-	check(b, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(text), old, replacement, 1)), 0o644))
+	fatal.If(b, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(text), old, replacement, 1)), 0o644))
 	variants[name] = build(b, name+":latest", dir, "--from", baseImage(b, "chromium"), "--no-base")
 	return variants[name]
 }
@@ -50,25 +51,25 @@ type built struct {
 func openBuilt(b *testing.B, ref string) *built {
 	store := storeAt(b, ref)
 	raw, err := store.ReadManifest(b.Context(), store.Ref().Tag)
-	check(b, err)
+	fatal.If(b, err)
 	t := &built{dir: exported(b, ref)}
 	t.Template, err = snapshotfmt.Open(b.Context(), store, raw)
-	check(b, err)
+	fatal.If(b, err)
 	t.bundle = snapshotfmt.BundleIn(t.dir, t.Config)
 	t.hot, err = t.Hot(b.Context())
-	check(b, err)
+	fatal.If(b, err)
 	t.stats, err = t.Stats(b.Context())
-	check(b, err)
+	fatal.If(b, err)
 	return t
 }
 
 func storeAt(b *testing.B, ref string) registry.Store {
 	dirs, err := home.Find(benchHome)
-	check(b, err)
+	fatal.If(b, err)
 	parsed, err := registry.ParseRef(ref)
-	check(b, err)
+	fatal.If(b, err)
 	store, err := registry.Open(b.Context(), parsed, registry.Options{LocalDir: dirs.Store()})
-	check(b, err)
+	fatal.If(b, err)
 	return store
 }
 
@@ -83,7 +84,7 @@ func (t *built) tarZst(b *testing.B) string {
 
 func sizeOf(b *testing.B, path string) int64 {
 	info, err := os.Stat(path)
-	check(b, err)
+	fatal.If(b, err)
 	return info.Size()
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // BenchmarkFirstReply asks the debugging port of a Chromium that was just claimed.
@@ -16,22 +17,22 @@ import (
 func BenchmarkFirstReply(b *testing.B) {
 	ref, ctx := shipped(b, "chromium"), b.Context()
 	h, err := host.Open(host.Options{Home: benchHome})
-	check(b, err)
+	fatal.If(b, err)
 	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	var first, later []time.Duration
 	for range 9 {
 		pool, err := h.NewPool(ref, host.PoolOptions{Size: 1})
-		check(b, err)
-		check(b, pool.Refresh(ctx))
-		check(b, pool.Wait(ctx))
+		fatal.If(b, err)
+		fatal.If(b, pool.Refresh(ctx))
+		fatal.If(b, pool.Wait(ctx))
 		time.Sleep(3 * time.Second)
 		s, err := pool.Claim(ctx, host.StartOptions{Ports: []host.Port{{Guest: 9222}}})
-		check(b, err)
+		fatal.If(b, err)
 		pool.Resize(0) // its refill would share the cores with the later replies
 		get := func() time.Duration {
 			return timed(func() {
 				reply, err := client.Get(fmt.Sprintf("http://%s/json/version", s.Info().Ports[0].Address))
-				check(b, err)
+				fatal.If(b, err)
 				defer reply.Body.Close()
 				if _, err := io.Copy(io.Discard, reply.Body); err != nil || reply.StatusCode != http.StatusOK {
 					b.Fatal(reply.Status, err)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -29,31 +30,31 @@ type door struct {
 // openDoor runs a gateway in benchHome, with a pool of one, until the benchmark ends.
 func openDoor(b *testing.B, ref string) *door {
 	wanted, name := filepath.Join(b.TempDir(), "wanted.yaml"), fmt.Sprint("bench-", time.Now().UnixNano())
-	check(b, os.WriteFile(wanted, fmt.Appendf(nil, "[{ref: %q, pool: 1}]", ref), 0o644))
+	fatal.If(b, os.WriteFile(wanted, fmt.Appendf(nil, "[{ref: %q, pool: 1}]", ref), 0o644))
 	d := &door{b: b, status: testserver.FreeAddress(b), header: http.Header{}}
 	d.header.Set("X-API-Key", run(b, tool(benchHome, "sbxgate", "key", "add", name)))
 	cmd := tool(benchHome, "sbxgate", "serve", "--json", "-f", wanted, "--listen", "127.0.0.1:0", "--status-address", d.status)
 	announcement, err := cmd.StdoutPipe()
-	check(b, err)
-	check(b, cmd.Start())
+	fatal.If(b, err)
+	fatal.If(b, cmd.Start())
 	b.Cleanup(func() {
-		check(b, cmd.Process.Signal(syscall.SIGTERM))
-		check(b, cmd.Wait())
+		fatal.If(b, cmd.Process.Signal(syscall.SIGTERM))
+		fatal.If(b, cmd.Wait())
 		run(b, tool(benchHome, "sbxgate", "key", "rm", name))
 	})
 	var variables map[string]string
-	check(b, json.NewDecoder(announcement).Decode(&variables))
+	fatal.If(b, json.NewDecoder(announcement).Decode(&variables))
 	d.url = variables["E2B_API_URL"]
 	return d
 }
 
 func (d *door) send(method, url, kind string, body io.Reader, answer io.Writer) {
 	request, err := http.NewRequest(method, url, body)
-	check(d.b, err)
+	fatal.If(d.b, err)
 	request.Header = d.header.Clone()
 	request.Header.Set("Content-Type", kind)
 	reply, err := http.DefaultClient.Do(request)
-	check(d.b, err)
+	fatal.If(d.b, err)
 	defer reply.Body.Close()
 	if _, err := io.Copy(answer, reply.Body); err != nil || reply.StatusCode >= 300 {
 		d.b.Fatalf("%s %s: %s, %v", method, url, reply.Status, err)
@@ -65,7 +66,7 @@ func (d *door) create(template string) (inside *door, kill func()) {
 	var answer bytes.Buffer
 	var s struct{ SandboxID, EnvdAccessToken string }
 	d.send("POST", d.url+"/v2/sandboxes", "application/json", strings.NewReader(`{"timeout": 7200, "templateID": "`+template+`"}`), &answer)
-	check(d.b, json.Unmarshal(answer.Bytes(), &s))
+	fatal.If(d.b, json.Unmarshal(answer.Bytes(), &s))
 	inside = &door{b: d.b, url: d.url, header: http.Header{"E2b-Sandbox-Id": {s.SandboxID}, "X-Access-Token": {s.EnvdAccessToken}}}
 	return inside, func() { d.send("DELETE", d.url+"/sandboxes/"+s.SandboxID, "", nil, io.Discard) }
 }
@@ -106,8 +107,8 @@ func BenchmarkGateway(b *testing.B) {
 		began := time.Now()
 		s, err := daemon.Claim(ctx, ref, host.StartOptions{})
 		took := time.Since(began)
-		check(b, err)
-		check(b, s.Stop(ctx))
+		fatal.If(b, err)
+		fatal.If(b, s.Stop(ctx))
 		return took
 	})
 	if hits := pool("sbxgate_pool_hits_total"); hits != rounds {
@@ -121,8 +122,8 @@ func BenchmarkGateway(b *testing.B) {
 	inside, kill := gate.create("base")
 	defer kill()
 	direct, err := daemon.Claim(ctx, ref, host.StartOptions{})
-	check(b, err)
-	defer func() { check(b, direct.Stop(ctx)) }()
+	fatal.If(b, err)
+	defer func() { fatal.If(b, direct.Stop(ctx)) }()
 	settle()
 	beside := func(what string, rounds int, target float64, ours, peer func()) {
 		times := medians(rounds, func() time.Duration { return timed(ours) }, func() time.Duration { return timed(peer) })
@@ -137,18 +138,18 @@ func BenchmarkGateway(b *testing.B) {
 		}
 	}, func() {
 		_, err := direct.Exec(ctx, host.Command{Argv: []string{"/bin/true"}})
-		check(b, err)
+		fatal.If(b, err)
 	})
 	const file = "/home/user/large"
 	beside("1 GiB up", 3, 1.25, func() {
 		inside.send("POST", gate.url+"/files?path="+file, "application/octet-stream", io.LimitReader(noise{}, units.GiB), io.Discard)
 	}, func() {
 		_, err := direct.WriteFrom(ctx, file, io.LimitReader(noise{}, units.GiB), host.WriteOptions{})
-		check(b, err)
+		fatal.If(b, err)
 	})
 	beside("1 GiB down", 3, 1.25, func() {
 		inside.send("GET", gate.url+"/files?path="+file, "", nil, io.Discard)
-	}, func() { check(b, direct.ReadTo(ctx, file, io.Discard, host.ReadOptions{})) })
+	}, func() { fatal.If(b, direct.ReadTo(ctx, file, io.Discard, host.ReadOptions{})) })
 	heap := int64(gate.metric("go_memstats_heap_sys_bytes")) // the most that it has had
 	bound(b, "The gateway's heap in all of that", units.FormatSize(heap), "100 MiB", heap > 0 && heap <= 100*units.MiB)
 }

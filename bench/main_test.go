@@ -119,13 +119,6 @@ func shell(b *testing.B, script string, args ...string) string {
 	return run(b, exec.Command("bash", append([]string{"-eo", "pipefail", "-c", script, "bench"}, args...)...))
 }
 
-func check(b *testing.B, err error) {
-	b.Helper()
-	if err != nil {
-		b.Fatal(err)
-	}
-}
-
 // baseImage returns a Debian image that scripts/base-image knows, such as "terminal".
 func baseImage(b *testing.B, kind string) string {
 	return run(b, exec.Command("../scripts/base-image", kind))

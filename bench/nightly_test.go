@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -19,7 +20,7 @@ func BenchmarkBuildWithNothingChanged(b *testing.B) {
 			out = run(b, tool(benchHome, "sbxbuild", "build", "--json", "../templates/chromium", "-t", ref, "--from", image))
 		})
 		var result struct{ Unchanged bool }
-		if check(b, json.Unmarshal([]byte(out), &result)); !result.Unchanged {
+		if fatal.If(b, json.Unmarshal([]byte(out), &result)); !result.Unchanged {
 			b.Fatalf("it built again: %s", out)
 		}
 		return took
@@ -35,12 +36,12 @@ func BenchmarkPushAndPullARebuild(b *testing.B) {
 	local := storeAt(b, "file://"+b.TempDir()+"/packed")
 	night := func(t *built, base *snapshotfmt.Base) (template *snapshotfmt.Template, push func()) {
 		packed, err := snapshotfmt.Pack(b.Context(), t.bundle, local, snapshotfmt.PackOptions{Hot: t.hot, Base: base})
-		check(b, err)
+		fatal.If(b, err)
 		template, err = snapshotfmt.Open(b.Context(), local, packed.Manifest)
-		check(b, err)
+		fatal.If(b, err)
 		return template, func() {
 			_, err := registry.Publish(b.Context(), storeAt(b, ref), "nightly", packed.Manifest, registry.PublishOptions{From: []registry.Store{local}})
-			check(b, err)
+			fatal.If(b, err)
 		}
 	}
 	template, push := night(first, nil)

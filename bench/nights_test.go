@@ -17,6 +17,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -26,14 +27,14 @@ const pageSize = snapshotfmt.PageSize
 // eachPage visits the non-zero pages of a file.
 func eachPage(b *testing.B, path string, visit func(offset int64, page []byte)) {
 	f, err := os.Open(path)
-	check(b, err)
+	fatal.If(b, err)
 	defer f.Close()
 	page, zero := make([]byte, pageSize), make([]byte, pageSize)
 	for r, err := range sparse.Data(f) {
-		check(b, err)
+		fatal.If(b, err)
 		for offset := r.Offset; offset+pageSize <= r.End(); offset += pageSize {
 			_, err := f.ReadAt(page, offset)
-			if check(b, err); !bytes.Equal(page, zero) {
+			if fatal.If(b, err); !bytes.Equal(page, zero) {
 				visit(offset, page)
 			}
 		}
@@ -48,17 +49,17 @@ func stamp(page []byte, n uint32) {
 // repeatStamped writes copies of a file end to end, no two with a page in common.
 func repeatStamped(b *testing.B, dst, src string, copies int64) {
 	out, err := os.Create(dst)
-	check(b, err)
+	fatal.If(b, err)
 	defer out.Close()
 	size := sizeOf(b, src)
 	eachPage(b, src, func(offset int64, page []byte) {
 		for i := range copies {
 			stamp(page, 1)
 			_, err := out.WriteAt(page, i*size+offset)
-			check(b, err)
+			fatal.If(b, err)
 		}
 	})
-	check(b, out.Truncate(copies*size))
+	fatal.If(b, out.Truncate(copies*size))
 }
 
 // drift changes copies of real files as time would. Equal pages change together,
@@ -77,9 +78,9 @@ type pagePlace struct {
 // add copies a file, and returns the copy's path and its pages' identities.
 func (d *drift) add(src string) (path string, pages []uint64) {
 	path = filepath.Join(d.b.TempDir(), filepath.Base(src))
-	check(d.b, sparse.Copy(path, src))
+	fatal.If(d.b, sparse.Copy(path, src))
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
-	check(d.b, err)
+	fatal.If(d.b, err)
 	d.b.Cleanup(func() { f.Close() })
 	eachPage(d.b, path, func(offset int64, page []byte) {
 		id := maphash.Bytes(d.seed, page)
@@ -94,10 +95,10 @@ func (d *drift) change(rng *rand.Rand, pages []uint64, share float64) {
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(pages[rng.IntN(len(pages)-count):][:count]))) {
 		for _, place := range d.copies[id] {
 			_, err := place.file.ReadAt(word, place.offset)
-			check(d.b, err)
+			fatal.If(d.b, err)
 			stamp(word, 1)
 			_, err = place.file.WriteAt(word, place.offset)
-			check(d.b, err)
+			fatal.If(d.b, err)
 		}
 	}
 }
@@ -137,9 +138,9 @@ func BenchmarkSixtyNights(b *testing.B) {
 		d.change(rng, diskPages[i], 0.0025)
 		d.change(rng, memoryPages[i], 0.005)
 		packed, err := snapshotfmt.Pack(b.Context(), &bundles[i], store, snapshotfmt.PackOptions{Hot: builds[i].hot, Base: base})
-		check(b, err)
+		fatal.If(b, err)
 		template, err := snapshotfmt.Open(b.Context(), store, packed.Manifest)
-		check(b, err)
+		fatal.If(b, err)
 		s := packed.Stats
 		base, uploads = loadBase(b, template), append(uploads, s.New)
 		hotRequests, hotShare = max(hotRequests, s.HotRequests), max(hotShare, float64(s.HotBytes+s.Index)/float64(s.Total))
@@ -148,7 +149,7 @@ func BenchmarkSixtyNights(b *testing.B) {
 		}
 	}
 	unshared, err := snapshotfmt.Pack(b.Context(), &bundles[0], store, snapshotfmt.PackOptions{Hot: builds[0].hot})
-	check(b, err)
+	fatal.If(b, err)
 	compareSizes(b, "Largest of 60 nightly builds", largest.Total, "unshared", unshared.Stats.Total, 1.15)
 	// A registry's greeting, token, manifest, signature and index take the others.
 	bound(b, "Most requests for their hot sets", fmt.Sprint(hotRequests), "8", hotRequests <= 8)

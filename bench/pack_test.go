@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -18,15 +19,15 @@ import (
 func packInto(b *testing.B, dir string, bundle *snapshotfmt.Bundle, opts snapshotfmt.PackOptions) (*snapshotfmt.Template, snapshotfmt.Stats) {
 	store := storeAt(b, "file://"+dir+"/packed")
 	packed, err := snapshotfmt.Pack(b.Context(), bundle, store, opts)
-	check(b, err)
+	fatal.If(b, err)
 	template, err := snapshotfmt.Open(b.Context(), store, packed.Manifest)
-	check(b, err)
+	fatal.If(b, err)
 	return template, packed.Stats
 }
 
 func loadBase(b *testing.B, template *snapshotfmt.Template) *snapshotfmt.Base {
 	base, err := template.LoadBase(b.Context())
-	check(b, err)
+	fatal.If(b, err)
 	return base
 }
 
@@ -45,7 +46,7 @@ func casync(b *testing.B, dir string, t *built) int64 {
 		find "$1/store" -type f -printf '%s\n' | awk '{ sum += $1 } END { printf "%.0f", sum }'`,
 		append([]string{dir, t.dir}, snapshotfmt.FileNames()...)...)
 	size, err := strconv.ParseInt(out, 10, 64)
-	check(b, err)
+	fatal.If(b, err)
 	return size
 }
 
@@ -54,9 +55,9 @@ func BenchmarkPack(b *testing.B) {
 	var fresh *snapshotfmt.Template
 	var whole, delta snapshotfmt.Stats
 	inventory, err := first.Inventory(b.Context())
-	check(b, err)
+	fatal.If(b, err)
 	nextInventory, err := second.Inventory(b.Context())
-	check(b, err)
+	fatal.If(b, err)
 	boundHeap(b, "Peak heap, pack", 300*units.MiB, func() {
 		fresh, whole = packInto(b, b.TempDir(), first.bundle, snapshotfmt.PackOptions{Hot: first.hot, Inventory: inventory})
 	})
@@ -87,7 +88,7 @@ func BenchmarkPack(b *testing.B) {
 // The package is the Go compiler, put where it moves every other file's blocks.
 func BenchmarkPackWithOnePackageMore(b *testing.B) {
 	img, err := image.Open(b.Context(), baseImage(b, "chromium"), image.Options{CacheDir: b.TempDir()})
-	check(b, err)
+	fatal.If(b, err)
 	var layers []rootfs.Layer
 	for _, layer := range img.Layers {
 		layers = append(layers, layer)
@@ -102,7 +103,7 @@ func BenchmarkPackWithOnePackageMore(b *testing.B) {
 	var stats snapshotfmt.Stats
 	for _, stack := range [][]rootfs.Layer{layers, append([]rootfs.Layer{archiveLayer(added)}, layers...)} {
 		_, err := rootfs.Write(b.Context(), bundle.Rootfs, stack, rootfs.Options{})
-		check(b, err)
+		fatal.If(b, err)
 		var template *snapshotfmt.Template
 		template, stats = packInto(b, dir, bundle, opts)
 		opts.Base = loadBase(b, template)

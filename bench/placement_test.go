@@ -16,6 +16,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/fleettest"
 )
 
@@ -37,11 +38,11 @@ func simulate(b *testing.B, program string, nodes int) *simulated {
 	cmd := exec.Command(program, s.Kubeconfig(clustertest.Node), s.Secrets(clustertest.Node), fmt.Sprint(nodes))
 	cmd.Env, cmd.Stderr, cmd.SysProcAttr = append(os.Environ(), "SBX_HOME="+benchHome), os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	news, err := cmd.StdoutPipe()
-	check(b, err)
-	check(b, cmd.Start())
+	fatal.If(b, err)
+	fatal.If(b, cmd.Start())
 	b.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
 	_, err = bufio.NewReader(news).ReadString('\n')
-	check(b, err)
+	fatal.If(b, err)
 	s.gateway = s.Gateway()
 	for _, d := range s.doors {
 		d.url, d.status = "http://"+s.gateway.Address, s.gateway.Status
@@ -82,10 +83,10 @@ func (s *simulated) fill() {
 
 func (s *simulated) peakMemory(b *testing.B) (kib int64) {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.gateway.PID()))
-	check(b, err)
+	fatal.If(b, err)
 	_, rest, _ := strings.Cut(string(status), "VmHWM:")
 	_, err = fmt.Sscan(rest, &kib)
-	check(b, err)
+	fatal.If(b, err)
 	return kib * units.KiB
 }
 
@@ -114,6 +115,6 @@ func BenchmarkFleetPlacement(b *testing.B) {
 	peak := s.peakMemory(b)
 	bound(b, "That gateway's peak memory (RSS)", units.FormatSize(peak), "500 MiB", peak <= 500*units.MiB)
 	record, err := s.Call(http.MethodGet, clustertest.Ours+"sandboxnodes/node0", "")
-	check(b, err)
+	fatal.If(b, err)
 	figure(b, "The record of a node with one template and ten tenants", units.FormatSize(int64(len(record))))
 }

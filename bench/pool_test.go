@@ -16,6 +16,7 @@ import (
 	"github.com/sbxkit/sbxkit/host/client"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // BenchmarkPoolClaim times a claim beside a direct restore, through the Go APIs
@@ -23,7 +24,7 @@ import (
 func BenchmarkPoolClaim(b *testing.B) {
 	ref, ctx := shipped(b, "chromium"), b.Context()
 	h, err := host.Open(host.Options{Home: benchHome})
-	check(b, err)
+	fatal.If(b, err)
 	daemon := serve(b, ref, 1)
 	round := func(start func() (id string)) func() time.Duration {
 		return func() time.Duration {
@@ -38,12 +39,12 @@ func BenchmarkPoolClaim(b *testing.B) {
 	times := medians(rounds,
 		round(func() string {
 			s, err := daemon.Claim(ctx, ref, host.StartOptions{})
-			check(b, err)
+			fatal.If(b, err)
 			return s.ID()
 		}),
 		round(func() string {
 			s, err := h.Start(ctx, ref, host.StartOptions{})
-			check(b, err)
+			fatal.If(b, err)
 			return s.ID()
 		}),
 		round(func() string { return run(b, tool(benchHome, "sbxpull", "start", ref)) }),
@@ -59,17 +60,17 @@ func BenchmarkPoolClaim(b *testing.B) {
 // serve runs the daemon in benchHome until the benchmark ends.
 func serve(b *testing.B, ref string, size int) *client.Client {
 	wanted := filepath.Join(b.TempDir(), "wanted.yaml")
-	check(b, os.WriteFile(wanted, fmt.Appendf(nil, "[{ref: %q, pool: %d}]", ref, size), 0o644))
+	fatal.If(b, os.WriteFile(wanted, fmt.Appendf(nil, "[{ref: %q, pool: %d}]", ref, size), 0o644))
 	cmd := tool(benchHome, "sbxpull", "serve", "-f", wanted, "--interval", "1h")
-	check(b, cmd.Start())
+	fatal.If(b, cmd.Start())
 	b.Cleanup(func() {
-		check(b, cmd.Process.Signal(syscall.SIGTERM))
-		check(b, cmd.Wait())
+		fatal.If(b, cmd.Process.Signal(syscall.SIGTERM))
+		fatal.If(b, cmd.Wait())
 	})
 	dirs, err := home.Find(benchHome)
-	check(b, err)
+	fatal.If(b, err)
 	daemon, err := client.New(dirs.DaemonSocket())
-	check(b, err)
+	fatal.If(b, err)
 	return daemon
 }
 
@@ -96,7 +97,7 @@ func BenchmarkIdleClones(b *testing.B) {
 			var pids []int
 			for range clones {
 				var info host.SandboxInfo
-				check(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "start", "--json", ref))), &info))
+				fatal.If(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "start", "--json", ref))), &info))
 				b.Cleanup(func() { run(b, tool(benchHome, "sbxpull", "stop", info.ID)) })
 				pids = append(pids, info.PID, info.VMMPID)
 			}
@@ -115,16 +116,16 @@ func BenchmarkIdleClones(b *testing.B) {
 
 func pss(b *testing.B, pid int) (kib int64) {
 	rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
-	check(b, err)
+	fatal.If(b, err)
 	_, rest, _ := strings.Cut(string(rollup), "\nPss:")
 	_, err = fmt.Sscan(rest, &kib)
-	check(b, err)
+	fatal.If(b, err)
 	return kib << 10
 }
 
 func nonZeroBytes(b *testing.B, path string) (total int64) {
 	f, err := os.Open(path)
-	check(b, err)
+	fatal.If(b, err)
 	defer f.Close()
 	var page, zero [4096]byte
 	for {
@@ -132,7 +133,7 @@ func nonZeroBytes(b *testing.B, path string) (total int64) {
 		if errors.Is(err, io.EOF) {
 			return total
 		}
-		if check(b, err); page != zero {
+		if fatal.If(b, err); page != zero {
 			total += int64(len(page))
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -22,12 +23,12 @@ func pushWithArchive(b *testing.B, local, remote string, t *built) digest.Digest
 	run(b, tool(benchHome, "sbxbuild", "copy", local, remote))
 	open := func() (io.ReadCloser, error) { return os.Open(t.tarZst(b)) }
 	archive, err := open()
-	check(b, err)
+	fatal.If(b, err)
 	defer archive.Close()
 	desc := ocispec.Descriptor{Size: sizeOf(b, t.tarZst(b))}
 	desc.Digest, err = digest.FromReader(archive)
-	check(b, err)
-	check(b, storeAt(b, remote).PutBlob(b.Context(), desc, open))
+	fatal.If(b, err)
+	fatal.If(b, storeAt(b, remote).PutBlob(b.Context(), desc, open))
 	return desc.Digest
 }
 
@@ -59,9 +60,9 @@ func BenchmarkPull(b *testing.B) {
 	}
 	boundHeap(b, "Peak heap, pull", 300*units.MiB, func() {
 		h, err := host.Open(host.Options{Home: b.TempDir()})
-		check(b, err)
+		fatal.If(b, err)
 		_, err = h.Pull(b.Context(), oci.Ref("chromium:latest"))
-		check(b, err)
+		fatal.If(b, err)
 	})
 }
 
@@ -70,12 +71,12 @@ func firstReply(b *testing.B, home, ref string, flags ...string) (id string, too
 	var info host.SandboxInfo
 	took = timed(func() {
 		out := run(b, tool(home, "sbxpull", append([]string{"start", "--json", "-p", "127.0.0.1:0:9222", ref}, flags...)...))
-		check(b, json.Unmarshal([]byte(out), &info))
+		fatal.If(b, json.Unmarshal([]byte(out), &info))
 		reply, err := http.Get("http://" + info.Ports[0].Address + "/json/version")
-		check(b, err)
+		fatal.If(b, err)
 		defer reply.Body.Close()
 		var version struct{ Browser string }
-		check(b, json.NewDecoder(reply.Body).Decode(&version))
+		fatal.If(b, json.NewDecoder(reply.Body).Decode(&version))
 	})
 	return info.ID, took
 }

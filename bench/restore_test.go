@@ -13,6 +13,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/restorebench"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 const restoreRounds = 21
@@ -69,7 +70,7 @@ func BenchmarkToolsStart(b *testing.B) {
 func BenchmarkRestoreAtScale(b *testing.B) {
 	variant := func(name, image, extra string) []string {
 		dir := b.TempDir()
-		check(b, os.WriteFile(filepath.Join(dir, "template.yaml"), fmt.Appendf(nil, "from: %s\ncpus: 1\nmemory: 1GiB\n%s", image, extra), 0o644))
+		fatal.If(b, os.WriteFile(filepath.Join(dir, "template.yaml"), fmt.Appendf(nil, "from: %s\ncpus: 1\nmemory: 1GiB\n%s", image, extra), 0o644))
 		return []string{build(b, name+":latest", dir)}
 	}
 	image := baseImage(b, "terminal")
@@ -111,11 +112,11 @@ func BenchmarkRestoreWithControls(b *testing.B) {
 func BenchmarkRestoreChromium(b *testing.B) {
 	ref := shipped(b, "chromium")
 	h, err := host.Open(host.Options{Home: benchHome})
-	check(b, err)
+	fatal.If(b, err)
 	inProcess := func() time.Duration {
 		var sandbox *host.Sandbox
 		took := timed(func() { sandbox, err = h.Start(b.Context(), ref, host.StartOptions{}) })
-		check(b, err)
+		fatal.If(b, err)
 		stopAndSettle(b, sandbox.ID())
 		return took
 	}
@@ -136,7 +137,7 @@ func BenchmarkRestoreChromiumByPhase(b *testing.B) {
 	phases := func(what string, flags ...string) {
 		var result restorebench.Result
 		out := run(b, tool(benchHome, "sbxpull", append([]string{"bench", "--json", "--check", ref}, flags...)...))
-		check(b, json.Unmarshal([]byte(out), &result))
+		fatal.If(b, json.Unmarshal([]byte(out), &result))
 		cell := map[string]string{}
 		for _, t := range result.Timings {
 			cell[t.Name] = formatTime(t.P50) + " / " + formatTime(t.P99)
@@ -149,9 +150,9 @@ func BenchmarkRestoreChromiumByPhase(b *testing.B) {
 	phases("page cache evicted", "--runs=10", "--evict")
 
 	var pulled struct{ Digest digest.Digest }
-	check(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "pull", "--json", ref))), &pulled))
+	fatal.If(b, json.Unmarshal([]byte(run(b, tool(benchHome, "sbxpull", "pull", "--json", ref))), &pulled))
 	hot := filepath.Join(benchHome, "cache/templates/v1/entries", pulled.Digest.Encoded(), "hot")
-	check(b, os.Rename(hot, hot+".hidden"))
-	defer func() { check(b, os.Rename(hot+".hidden", hot)) }()
+	fatal.If(b, os.Rename(hot, hot+".hidden"))
+	defer func() { fatal.If(b, os.Rename(hot+".hidden", hot)) }()
 	phases("evicted, with no read-ahead", "--runs=10", "--evict")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
@@ -23,7 +24,7 @@ import (
 func chromiumLayer(b *testing.B) (name string, layer image.Layer, file string) {
 	name = baseImage(b, "chromium")
 	img, err := image.Open(b.Context(), name, image.Options{})
-	check(b, err)
+	fatal.If(b, err)
 	layer = img.Layers[0]
 	return name, layer, filepath.Join(strings.Split(name, ":")[1], "blobs", "sha256", layer.Digest.Encoded())
 }
@@ -58,7 +59,7 @@ func BenchmarkImageToExt4(b *testing.B) {
 			run(b, exec.Command(mkfs, "-q", "-d", dir+"/tree", dir+"/theirs", "2G"))
 		}),
 		fromClean(func() {
-			check(b, inflate(file, func(r io.Reader) error {
+			fatal.If(b, inflate(file, func(r io.Reader) error {
 				_, err := io.Copy(io.Discard, r)
 				return err
 			}))
@@ -77,7 +78,7 @@ func convertLayers(b *testing.B, out string, layers ...rootfs.Layer) (result *ro
 	heap = peakHeap(func() {
 		took = timed(func() { result, err = rootfs.Write(b.Context(), out, layers, rootfs.Options{Inventory: true}) })
 	})
-	check(b, err)
+	fatal.If(b, err)
 	testimage.Fsck(b, out)
 	return result, took, heap
 }

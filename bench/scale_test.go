@@ -21,6 +21,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -57,7 +58,7 @@ func BenchmarkImageToExt4TenTimes(b *testing.B) {
 			})
 		})
 	}
-	check(b, group.Wait())
+	fatal.If(b, group.Wait())
 	shell(b, `sync -f "$1"`, dir)
 
 	var result *rootfs.Result
@@ -118,12 +119,12 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 	big.VMState, big.Scratch = one.bundle.VMState, one.bundle.Scratch
 	repeatStamped(b, big.Rootfs, one.bundle.Rootfs, 10)
 	repeatStamped(b, big.Memory, one.bundle.Memory, 10)
-	check(b, os.Truncate(big.Memory, 16*units.GiB))
+	fatal.If(b, os.Truncate(big.Memory, 16*units.GiB))
 	var parts [10]snapshotfmt.Bundle
 	for i := range parts {
 		parts[i] = *one.bundle
 		parts[i].Rootfs, parts[i].Memory = fmt.Sprint(big.Rootfs, i), fmt.Sprint(big.Memory, i)
-		check(b, errors.Join(sparse.Copy(parts[i].Rootfs, one.bundle.Rootfs), sparse.Copy(parts[i].Memory, one.bundle.Memory)))
+		fatal.If(b, errors.Join(sparse.Copy(parts[i].Rootfs, one.bundle.Rootfs), sparse.Copy(parts[i].Memory, one.bundle.Memory)))
 	}
 
 	// Only the small size would fit in the page cache, so both are read from the
@@ -141,13 +142,13 @@ func BenchmarkPackTenTimesTheSize(b *testing.B) {
 	compareTimes(b, "Pack at ten times the size", atOnce, "ten of Chromium", inParts, linear)
 	layers := len(large.Manifest.Layers)
 	bound(b, "Its layers", strconv.Itoa(layers), strconv.Itoa(snapshotfmt.MaxLayers), layers <= snapshotfmt.MaxLayers)
-	check(b, os.RemoveAll(source)) // room for the unpacked files
+	fatal.If(b, os.RemoveAll(source)) // room for the unpacked files
 
 	unpack := func(t *snapshotfmt.Template) time.Duration {
 		shell(b, "sync")
 		return timed(func() {
 			_, err := t.Unpack(b.Context(), b.TempDir(), snapshotfmt.UnpackOptions{})
-			check(b, err)
+			fatal.If(b, err)
 			shell(b, "sync")
 		})
 	}

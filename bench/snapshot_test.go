@@ -19,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/sandbox/capture"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
@@ -36,7 +37,7 @@ func working(b *testing.B, ref, script string, flags ...string) string {
 }
 
 func save(b *testing.B, args ...string) (saved host.Snapshot) {
-	check(b, json.Unmarshal([]byte(sbxpull(b, append(args, "--json")...)), &saved))
+	fatal.If(b, json.Unmarshal([]byte(sbxpull(b, append(args, "--json")...)), &saved))
 	return saved
 }
 
@@ -50,20 +51,20 @@ func compareWithZstd(b *testing.B, what, id, ref string, target float64) host.Sn
 // zstdOfChanges takes the directory of a paused sandbox.
 func zstdOfChanges(b *testing.B, dir string) int64 {
 	c, err := capture.Read(dir)
-	check(b, err)
+	fatal.If(b, err)
 	changed, err := os.Create(filepath.Join(b.TempDir(), "changed"))
-	check(b, err)
+	fatal.If(b, err)
 	defer changed.Close()
 	open := func(path string) *os.File {
 		f, err := os.Open(path)
-		check(b, err)
+		fatal.If(b, err)
 		b.Cleanup(func() { f.Close() })
 		return f
 	}
 	pages, disk, before := open(c.Bundle().Memory), open(c.Bundle().Scratch), open(filepath.Join(c.Dir, "template", snapshotfmt.FileScratch))
 	for _, r := range c.Changed {
 		_, err := io.Copy(changed, io.NewSectionReader(pages, r.Offset, r.Length))
-		check(b, err)
+		fatal.If(b, err)
 	}
 	var now, then [snapshotfmt.PageSize]byte
 	for r, err := range sparse.Data(disk) {
@@ -73,10 +74,10 @@ func zstdOfChanges(b *testing.B, dir string) int64 {
 				_, err = changed.Write(now[:])
 			}
 		}
-		check(b, err)
+		fatal.If(b, err)
 	}
 	peer, err := strconv.ParseInt(shell(b, `zstd -3 -c "$1" | wc -c`, changed.Name()), 10, 64)
-	check(b, err)
+	fatal.If(b, err)
 	return peer
 }
 
@@ -91,7 +92,7 @@ func BenchmarkSnapshotBytes(b *testing.B) {
 	run(b, tool(benchHome, "sbxbuild", "push", ref, store+":latest"))
 	run(b, tool(other, "sbxpull", "pull", store+":latest"))
 	var pulled host.Template
-	check(b, json.Unmarshal([]byte(run(b, tool(other, "sbxpull", "pull", "--json", pushed.Ref))), &pulled))
+	fatal.If(b, json.Unmarshal([]byte(run(b, tool(other, "sbxpull", "pull", "--json", pushed.Ref))), &pulled))
 	compareSizes(b, "Downloaded to resume it, by a host with its template", pulled.Downloaded, "what was pushed", pushed.Stored, 1.1)
 
 	sbxpull(b, "resume", id)
@@ -116,7 +117,7 @@ func each(b *testing.B, copies int, args ...string) func() time.Duration {
 			for i := range out {
 				running.Go(func() (err error) { out[i], err = tool(benchHome, "sbxpull", args...).Output(); return err })
 			}
-			check(b, running.Wait())
+			fatal.If(b, running.Wait())
 		})
 		for id := range bytes.FieldsSeq(bytes.Join(out, nil)) {
 			stopAndSettle(b, string(id))
@@ -144,7 +145,7 @@ func BenchmarkIdleForks(b *testing.B) {
 	ref := shipped(b, "terminal")
 	id := working(b, ref, "head -c 1M /dev/urandom >/dev/shm/seed; for i in $(seq 200); do cat /dev/shm/seed; done >/dirty")
 	var forks []host.SandboxInfo
-	check(b, json.Unmarshal([]byte(sbxpull(b, "fork", id, "--count", "10", "--json")), &forks))
+	fatal.If(b, json.Unmarshal([]byte(sbxpull(b, "fork", id, "--count", "10", "--json")), &forks))
 	private := 10 * nonZeroBytes(b, filepath.Join(exported(b, save(b, "snapshot", id, "-t", "dirty:latest").Ref), "memory"))
 	time.Sleep(10 * time.Second)
 	var total int64
@@ -165,7 +166,7 @@ func BenchmarkIdleForks(b *testing.B) {
 func BenchmarkGuestStopped(b *testing.B) {
 	stopped := func(memory string) func() time.Duration {
 		dir := b.TempDir()
-		check(b, os.WriteFile(filepath.Join(dir, "template.yaml"), fmt.Appendf(nil, "from: %s\ncpus: 1\nmemory: %s\n", baseImage(b, "terminal"), memory), 0o644))
+		fatal.If(b, os.WriteFile(filepath.Join(dir, "template.yaml"), fmt.Appendf(nil, "from: %s\ncpus: 1\nmemory: %s\n", baseImage(b, "terminal"), memory), 0o644))
 		id := working(b, build(b, "memory-"+strings.ToLower(memory)+":latest", dir), "head -c 20M /dev/urandom >/written; sync")
 		return func() time.Duration { return save(b, "snapshot", id, "-t", "stopped:latest").Stopped }
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/builder"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // BenchmarkStep holds what one more RUN adds to a build against the same command
@@ -18,7 +19,7 @@ import (
 func BenchmarkStep(b *testing.B) {
 	const rounds, few, more = 3, 2, 10
 	from, dir, home := "FROM "+baseImage(b, "chromium")+"\n", b.TempDir(), b.TempDir()
-	write := func(name, text string) { check(b, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644)) }
+	write := func(name, text string) { fatal.If(b, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644)) }
 	write("template.yaml", "name: steps\ndockerfile: Dockerfile\n")
 	write("Dockerfile", from)
 	ref := build(b, "steps:latest", dir)
@@ -36,7 +37,7 @@ func BenchmarkStep(b *testing.B) {
 		var out []byte
 		whole = timed(func() { out, _ = tool(home, "sbxbuild", "build", dir, "--json").Output() })
 		var result builder.Result
-		if check(b, json.Unmarshal(out, &result)); len(result.Steps) != strings.Count(steps, "\n") {
+		if fatal.If(b, json.Unmarshal(out, &result)); len(result.Steps) != strings.Count(steps, "\n") {
 			b.Fatalf("%d steps were done: %+v", len(result.Steps), result.Failure)
 		}
 		return whole, result.Steps

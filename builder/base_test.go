@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
 	"github.com/sbxkit/sbxkit/registry"
@@ -16,25 +17,18 @@ import (
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func dirRef(t *testing.T, rest string) registry.Ref {
-	return must(registry.ParseRef("file://" + filepath.Join(t.TempDir(), rest)))
+	return fatal.Must(registry.ParseRef("file://" + filepath.Join(t.TempDir(), rest)))
 }
 
 // publishSnapshot takes a made-up snapshot through the stages that need no VM.
 func publishSnapshot(t *testing.T, opts Options, snapshot snapshottest.Options, inventory snapshotfmt.Inventory) (*Result, error) {
 	t.Helper()
-	opts.Recipe = must(recipe.Parse("template.yaml", []byte("name: demo\nfrom: scratch")))
+	opts.Recipe = fatal.Must(recipe.Parse("template.yaml", []byte("name: demo\nfrom: scratch")))
 	if err := opts.complete(); err != nil {
 		t.Fatal(err)
 	}
-	j := must(newJob(t.Context(), t.TempDir(), "", nil, nil))
+	j := fatal.Must(newJob(t.Context(), t.TempDir(), "", nil, nil))
 	snapshot.Pages = cmp.Or(snapshot.Pages, 64)
 	b := &build{job: j, opts: opts, bundle: snapshottest.NewBundle(t, snapshot), inventory: &inventory, kernel: new(kernel.Kernel)}
 	b.platform = b.bundle.Config.Platform
@@ -51,7 +45,7 @@ func mustPublish(t *testing.T, opts Options, snapshot snapshottest.Options) *Res
 }
 
 func TestWhatABuildInherits(t *testing.T) {
-	ours, theirs := must(sign.GenerateKey()), must(sign.GenerateKey())
+	ours, theirs := fatal.Must(sign.GenerateKey()), fatal.Must(sign.GenerateKey())
 	for name, c := range map[string]struct {
 		before, now Options
 		inherits    bool
@@ -108,7 +102,7 @@ func TestABuildMendsATagWhoseBaseIsDamaged(t *testing.T) {
 		opts := Options{Push: dirRef(t, "demo:nightly")}
 		first := mustPublish(t, opts, snapshottest.Options{Seed: 1})
 		blobs := filepath.Join(strings.TrimPrefix(opts.Push.Repository(), "file://"), "blobs", "sha256")
-		for _, layer := range must(snapshotfmt.ParseManifest(must(os.ReadFile(filepath.Join(blobs, first.Digest.Encoded()))))).Layers {
+		for _, layer := range fatal.Must(snapshotfmt.ParseManifest(fatal.Must(os.ReadFile(filepath.Join(blobs, first.Digest.Encoded()))))).Layers {
 			if layer.MediaType == lost {
 				os.Remove(filepath.Join(blobs, layer.Digest.Encoded()))
 			}
@@ -127,8 +121,8 @@ func TestMaxSizeKeepsTheTagWhereItIs(t *testing.T) {
 	if !errors.Is(err, ErrGate) || result.Failure.Stage != "pack" || result.Gates[0].Passed {
 		t.Fatalf("got %v, %+v", err, result.Gates)
 	}
-	store := must(registry.Open(t.Context(), opts.Push, registry.Options{}))
-	if got := must(registry.Variants(t.Context(), store, "nightly"))[0].Digest; got != first.Digest {
+	store := fatal.Must(registry.Open(t.Context(), opts.Push, registry.Options{}))
+	if got := fatal.Must(registry.Variants(t.Context(), store, "nightly"))[0].Digest; got != first.Digest {
 		t.Errorf("the tag moved to %s", got)
 	}
 }

@@ -15,13 +15,14 @@ import (
 
 	"github.com/sbxkit/sbxkit/builder/recipe"
 	"github.com/sbxkit/sbxkit/internal/base/redact"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 func TestBadOptionsAreRefusedBeforeAnyWork(t *testing.T) {
-	ref := func(s string) registry.Ref { return must(registry.ParseRef(s)) }
+	ref := func(s string) registry.Ref { return fatal.Must(registry.ParseRef(s)) }
 	for want, opts := range map[string]Options{
 		"use --push":             {Tag: ref("file:///store/demo:v1")},
 		"names no store":         {Push: ref("demo:v1")},
@@ -33,7 +34,7 @@ func TestBadOptionsAreRefusedBeforeAnyWork(t *testing.T) {
 		"two to see that clones": {Verify: true, Clones: 1},
 	} {
 		opts.Home = filepath.Join(t.TempDir(), "home")
-		opts.Recipe = must(recipe.Parse("template.yaml", []byte("from: scratch")))
+		opts.Recipe = fatal.Must(recipe.Parse("template.yaml", []byte("from: scratch")))
 		if _, err := Build(t.Context(), opts); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
@@ -66,7 +67,7 @@ func TestResolve(t *testing.T) {
 }
 
 func TestAStageThatIsStuckEndsWithItsName(t *testing.T) {
-	j := must(newJob(t.Context(), t.TempDir(), "", nil, nil))
+	j := fatal.Must(newJob(t.Context(), t.TempDir(), "", nil, nil))
 	result, err := j.finish(j.stage(t.Context(), "pack", time.Millisecond, func(ctx context.Context, _ *Stage) error {
 		<-ctx.Done()
 		return fmt.Errorf("writing a pack: %w", ctx.Err())
@@ -79,9 +80,9 @@ func TestAStageThatIsStuckEndsWithItsName(t *testing.T) {
 func TestASecretAnywhereInTheSnapshotIsRefused(t *testing.T) {
 	const secret = `made-up<"secret">`
 	plant := func(path string) {
-		f := must(os.OpenFile(path, os.O_WRONLY, 0))
+		f := fatal.Must(os.OpenFile(path, os.O_WRONLY, 0))
 		defer f.Close()
-		must(f.WriteAt([]byte(secret), 5<<20-3)) // past a hole, and across two pages
+		fatal.Must(f.WriteAt([]byte(secret), 5<<20-3)) // past a hole, and across two pages
 	}
 	for where, leak := range map[string]func(*snapshotfmt.Bundle){
 		"":                   func(*snapshotfmt.Bundle) {},
@@ -92,7 +93,7 @@ func TestASecretAnywhereInTheSnapshotIsRefused(t *testing.T) {
 		"image's settings":   func(b *snapshotfmt.Bundle) { b.Config.Process.Labels = map[string]string{"token": secret} },
 	} {
 		secrets := map[string][]byte{"token": []byte(secret + "\n")}
-		j := must(newJob(t.Context(), t.TempDir(), "", nil, redact.New(secrets)))
+		j := fatal.Must(newJob(t.Context(), t.TempDir(), "", nil, redact.New(secrets)))
 		b := &build{job: j, opts: Options{Secrets: secrets}, bundle: snapshottest.NewBundle(t, snapshottest.Options{Pages: 8})}
 		leak(b.bundle)
 		_, err := j.finish(b.searchSnapshot(t.Context()))

@@ -6,6 +6,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -15,7 +16,7 @@ func TestDiff(t *testing.T) {
 	type pkg = snapshotfmt.Package
 	a := dirRef(t, "demo:a")
 	b := a.WithTag("b")
-	must(publishSnapshot(t, Options{Push: a}, snapshottest.Options{Seed: 1}, snapshotfmt.Inventory{
+	fatal.Must(publishSnapshot(t, Options{Push: a}, snapshottest.Options{Seed: 1}, snapshotfmt.Inventory{
 		Files: []file{
 			{Path: "/same", Mode: 0o644, Size: 1, Digest: "sha256:01"},
 			{Path: "/edited", Mode: 0o644, Size: 1, Digest: "sha256:02"},
@@ -24,7 +25,7 @@ func TestDiff(t *testing.T) {
 		},
 		Packages: []pkg{{Name: "libc6", Arch: "amd64", Version: "1"}, {Name: "libc6", Arch: "i386", Version: "1"}},
 	}))
-	built := must(publishSnapshot(t, Options{Push: b, Base: a, Compare: true}, snapshottest.Options{Seed: 2}, snapshotfmt.Inventory{
+	built := fatal.Must(publishSnapshot(t, Options{Push: b, Base: a, Compare: true}, snapshottest.Options{Seed: 2}, snapshotfmt.Inventory{
 		Files: []file{
 			{Path: "/same", Mode: 0o644, Size: 1, Digest: "sha256:01"},
 			{Path: "/edited", Mode: 0o644, Size: 1, Digest: "sha256:04"},
@@ -34,7 +35,7 @@ func TestDiff(t *testing.T) {
 		Packages: []pkg{{Name: "libc6", Arch: "amd64", Version: "2"}, {Name: "tmux", Arch: "amd64", Version: "3"}},
 	}))
 
-	got := must(Diff(t.Context(), a, b, DiffOptions{Home: t.TempDir()}))
+	got := fatal.Must(Diff(t.Context(), a, b, DiffOptions{Home: t.TempDir()}))
 	want := &Difference{
 		A: built.Base.Digest, B: built.Digest, Fetch: got.Fetch, Settings: []Change{},
 		Packages: []Change{{Changed, "libc6:amd64", "1", "2"}, {Removed, "libc6:i386", "1", ""}, {Added, "tmux:amd64", "", "3"}},

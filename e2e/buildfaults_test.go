@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
@@ -28,7 +29,7 @@ func buildUnderFaults(t *testing.T, kind string, schedules int, faults []testser
 	var err error
 	n.home = disk.Dir
 	n.dirs, err = home.Find(n.home)
-	must(t, err)
+	fatal.If(t, err)
 	ref, store, proxy := faultyStore(n, kind)
 	args := buildArgs(smallRecipe(t, busyboxImage(t), "check: true", nil), "--push", ref, "--no-cache")
 
@@ -48,7 +49,7 @@ func buildUnderFaults(t *testing.T, kind string, schedules int, faults []testser
 			n.assertNoBuilds()
 		} else {
 			cmd := n.command("sbxbuild", args...)
-			must(t, cmd.Start())
+			fatal.If(t, cmd.Start())
 			timer := time.AfterFunc(time.Duration(random.Int64N(int64(took))), func() { _ = cmd.Process.Kill() })
 			_ = cmd.Wait() // it may be killed, or finish first
 			timer.Stop()

@@ -6,6 +6,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 )
 
@@ -19,7 +20,7 @@ func buildOnSmallDisk(t *testing.T, mib int64, recipe string) (fitted bool) {
 	var err error
 	n.home = disk.Dir
 	n.dirs, err = home.Find(n.home)
-	must(t, err)
+	fatal.If(t, err)
 	r := n.try("sbxbuild", buildArgs(recipe, "--verify")...)
 	if r.code != 0 {
 		t.Logf("on %d MiB: %s", mib, r.stderr[max(0, len(r.stderr)-600):])

@@ -17,6 +17,7 @@ import (
 
 	"github.com/chromedp/cdproto/target"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 
 	"github.com/chromedp/cdproto/cdp"
@@ -212,7 +213,7 @@ func (n *node) typedText(id string) string {
 	var version struct{ WebSocketDebuggerURL string }
 	for path, into := range map[string]any{"/json/list": &pages, "/json/version": &version} {
 		_, body := b.get(t, path, "")
-		must(t, json.Unmarshal([]byte(body), into))
+		fatal.If(t, json.Unmarshal([]byte(body), into))
 	}
 	page := slices.IndexFunc(pages, func(p struct{ ID, Title string }) bool { return p.Title == "Scripts" })
 	if page < 0 {
@@ -230,7 +231,7 @@ func TestChromiumIsForkedAndMovedWithItsPage(t *testing.T) {
 	ref, n, s3 := chromiumRef(t), newNode(t), sharedS3(t)
 	n.env = testserver.S3Env(s3.URL)
 	b := openPage(n, ref, pageServer(t))
-	must(t, chromedp.Do(b.tab, chromedp.SendKeys("#field", "typed")))
+	fatal.If(t, chromedp.Do(b.tab, chromedp.SendKeys("#field", "typed")))
 	forks := strings.Fields(n.id("fork", b.id, "--count", "3"))
 	assertEqual(t, "the source", must1(chromedp.Run(b.tab, chromedp.Value("#field")))(t), "typed")
 	n.ok("sbxpull", "stop", b.id)

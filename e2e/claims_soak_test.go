@@ -17,6 +17,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
 	"github.com/sbxkit/sbxkit/internal/base/units"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // soakCount is full, or the share of it that $SBX_SOAK_PERCENT asks for.
@@ -106,7 +107,7 @@ func TestSoakClaimsFromTheDaemon(t *testing.T) {
 		case 0:
 			fork := must1(s.Fork(ctx, 1, host.StartOptions{}))(t)[0]
 			identify(fork)
-			must(t, fork.Stop(ctx))
+			fatal.If(t, fork.Stop(ctx))
 		case 10:
 			must1(s.Pause(ctx, host.SnapshotOptions{}))(t)
 			s = must1(d.Resume(ctx, s.ID(), host.StartOptions{Secrets: secrets}))(t)
@@ -114,13 +115,13 @@ func TestSoakClaimsFromTheDaemon(t *testing.T) {
 		if i%10 == 0 {
 			assertEqual(t, "output", shell(t, s, "cat /run/secrets/job; wget -qO- "+server.url), string(secrets[0].Value)+"hello")
 		}
-		must(t, s.Stop(ctx))
+		fatal.If(t, s.Stop(ctx))
 	}, func() { d.waitFull(); d.Close() })
 	assertEqual(t, "failures", d.pool().Failures, 0)
 }
 
 func (g *gateway) list() (all []remoteSandbox) {
-	must(g.n.t, json.Unmarshal([]byte(strings.TrimPrefix(g.as(g.key, "GET /v2/sandboxes", ""), "200 ")), &all))
+	fatal.If(g.n.t, json.Unmarshal([]byte(strings.TrimPrefix(g.as(g.key, "GET /v2/sandboxes", ""), "200 ")), &all))
 	return all
 }
 
@@ -138,7 +139,7 @@ func TestSoakClaimsFromTheGateway(t *testing.T) {
 			assertContains(t, g.as(g.key, at+"/fork", `{"count": 1}`), "201 ")
 			for _, fork := range g.list() {
 				if fork.SandboxID != s.SandboxID {
-					must(t, json.Unmarshal([]byte(g.as(g.key, "POST /sandboxes/"+fork.SandboxID+"/connect", "")[4:]), &fork))
+					fatal.If(t, json.Unmarshal([]byte(g.as(g.key, "POST /sandboxes/"+fork.SandboxID+"/connect", "")[4:]), &fork))
 					end(fork)
 				}
 			}

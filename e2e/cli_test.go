@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 func TestCommandsThatNeedNoGuest(t *testing.T) {
@@ -40,18 +41,18 @@ func TestNohupOutlastsAHangup(t *testing.T) {
 	cmd := n.command("sbxpull", "run", busybox.ref(t), "--", "sh", "-c", "echo -n a; read line; echo -n $line")
 	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `trap '' HUP; exec "$@"`, "sh"}, cmd.Args...)
 	input, output, word := must1(cmd.StdinPipe())(t), must1(cmd.StdoutPipe())(t), make([]byte, 1)
-	must(t, cmd.Start())
+	fatal.If(t, cmd.Start())
 	must1(output.Read(word))(t)
-	must(t, cmd.Process.Signal(syscall.SIGHUP))
+	fatal.If(t, cmd.Process.Signal(syscall.SIGHUP))
 	must1(input.Write([]byte("b\n")))(t)
 	must1(output.Read(word))(t)
-	must(t, cmd.Wait())
+	fatal.If(t, cmd.Wait())
 	assertEqual(t, "its last word", string(word), "b")
 }
 
 func TestAnAuditLogThatCannotBeWrittenFailsTheStart(t *testing.T) {
 	t.Parallel()
 	file := t.TempDir() + "/file"
-	must(t, os.WriteFile(file, nil, 0o600))
+	fatal.If(t, os.WriteFile(file, nil, 0o600))
 	newNode(t).fails("opening the audit log", "sbxpull", "start", busybox.ref(t), "--audit-log", file+"/log")
 }

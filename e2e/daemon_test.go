@@ -20,6 +20,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 func TestDaemonAPI(t *testing.T) {
@@ -41,24 +42,24 @@ func TestDaemonAPI(t *testing.T) {
 		changes, err := s.Changes(ctx)
 		assertEqual(t, "changes", fmt.Sprint(changes, err), "[{new added false}] <nil>")
 		var archive bytes.Buffer
-		must(t, s.ExportChanges(ctx, &archive))
+		fatal.If(t, s.ExportChanges(ctx, &archive))
 		assertEqual(t, "exported change", must1(tar.NewReader(&archive).Next())(t).Name, "new")
 	})
 	t.Run("exec", func(t *testing.T) { testExecThroughDaemon(t, s) })
 	t.Run("files", func(t *testing.T) {
 		const name = "new dir/a&b=#.sh"
-		must(t, s.WriteFile(ctx, name, []byte("#!/bin/sh\necho ran"), 0o750))
+		fatal.If(t, s.WriteFile(ctx, name, []byte("#!/bin/sh\necho ran"), 0o750))
 		assertEqual(t, "script", shell(t, s, "stat -c '%a %U' '"+name+"'; './"+name+"'"), "750 user\nran")
 		var archive bytes.Buffer
-		must(t, s.CopyOut(ctx, "new dir", &archive))
-		must(t, s.CopyIn(ctx, "/tmp/copy", &archive))
+		fatal.If(t, s.CopyOut(ctx, "new dir", &archive))
+		fatal.If(t, s.CopyIn(ctx, "/tmp/copy", &archive))
 		assertEqual(t, "copy", string(must1(s.ReadFile(ctx, "/tmp/copy/a&b=#.sh", 18))(t)), "#!/bin/sh\necho ran")
 		for _, files := range []interface {
 			ReadFile(context.Context, string, int64) ([]byte, error)
 			WriteFile(context.Context, string, []byte, fs.FileMode) error
 		}{s, must1(n.host().Sandbox(s.ID()))(t)} {
 			content := fmt.Appendf(nil, "%T", files)
-			must(t, files.WriteFile(ctx, "both", content, 0o600))
+			fatal.If(t, files.WriteFile(ctx, "both", content, 0o600))
 			assertEqual(t, "content", string(must1(files.ReadFile(ctx, "both", 1<<40))(t)), string(content))
 			_, err := files.ReadFile(ctx, "both", 3)
 			assertContains(t, fmt.Sprint(err), "larger than 3 bytes")
@@ -83,11 +84,11 @@ func TestDaemonAPI(t *testing.T) {
 		assertContains(t, d.get("/metrics"), `sbx_sandboxes{state="running"} 1`, `sbx_pool_hits_total{template="`+ref+`"} 1`)
 	})
 	t.Run("time-to-live", func(t *testing.T) {
-		must(t, s.SetTTL(ctx, time.Millisecond))
+		fatal.If(t, s.SetTTL(ctx, time.Millisecond))
 		eventually(t, "the sandbox has expired", func() bool { return must1(d.Sandbox(ctx, s.ID()))(t).Info().State == host.StateFailed })
 		_, err := s.Exec(ctx, host.Command{Argv: []string{"true"}})
 		assertIs(t, err, host.ErrStopped)
-		must(t, errors.Join(s.Stop(ctx), s.Stop(ctx)))
+		fatal.If(t, errors.Join(s.Stop(ctx), s.Stop(ctx)))
 		assertEqual(t, "listed", len(must1(d.Sandboxes(ctx))(t)), 0)
 	})
 }
@@ -145,16 +146,16 @@ func TestDaemonRollsWithoutAFailedClaim(t *testing.T) {
 	assertEqual(t, "what on_restore saw", shell(t, first, "cat /tmp/hook"), "mine")
 
 	publish := n.command("sbxbuild", "copy", busybox.ref(t), ref)
-	must(t, publish.Start())
+	fatal.If(t, publish.Start())
 	seen := map[string]bool{first.ID(): true}
 	eventually(t, "claims get the new version", func() bool {
 		s := d.claim(ref, host.StartOptions{})
 		assertEqual(t, "handed out before", seen[s.ID()], false)
 		seen[s.ID()] = true
-		must(t, s.Stop(ctx))
+		fatal.If(t, s.Stop(ctx))
 		return s.Info().Digest != old
 	})
-	must(t, publish.Wait())
+	fatal.If(t, publish.Wait())
 	assertEqual(t, "a sandbox of the old version", shell(t, first, "echo runs on"), "runs on")
 
 	removeAll(t, store)
@@ -167,13 +168,13 @@ func TestDaemonRollsWithoutAFailedClaim(t *testing.T) {
 func TestDaemonAfterACrash(t *testing.T) {
 	n, ref := newNode(t), busybox.ref(t)
 	d := n.serve(ref, 1)
-	must(t, syscall.Kill(d.warm()[0].VMMPID, syscall.SIGKILL))
+	fatal.If(t, syscall.Kill(d.warm()[0].VMMPID, syscall.SIGKILL))
 	kept, lost := d.claim(ref, host.StartOptions{}), d.claim(ref, host.StartOptions{})
 	d.waitFull()
 	warm := d.warm()[0]
 
 	d.stop(syscall.SIGKILL)
-	must(t, syscall.Kill(lost.Info().PID, syscall.SIGKILL))
+	fatal.If(t, syscall.Kill(lost.Info().PID, syscall.SIGKILL))
 	assertEqual(t, "with the daemon down", n.sh(kept.ID(), "hostname"), kept.ID())
 	n.serve(ref, 0)
 	assertEqual(t, "through the next daemon", shell(t, kept, "hostname"), kept.ID())
@@ -198,14 +199,14 @@ func TestCLIUsesTheDaemon(t *testing.T) {
 	run := n.command("sbxpull", "run", "--secret", "id=piped,src=/dev/stdin", ref, "--", "sh", "-c", "echo $(hostname) $(cat /run/secrets/piped); sleep 600")
 	run.Stdin = strings.NewReader("once")
 	output := must1(run.StdoutPipe())(t)
-	must(t, run.Start())
+	fatal.If(t, run.Start())
 	var id, secret string
 	must1(fmt.Fscan(output, &id, &secret))(t)
 	assertEqual(t, "sandbox and secret", id+" "+secret, warm.ID+" once")
 
 	d.stop(syscall.SIGTERM)
 	assertEqual(t, "a run, after the daemon has stopped", n.sh(id, "echo alive"), "alive")
-	must(t, run.Process.Kill())
+	fatal.If(t, run.Process.Kill())
 	_ = run.Wait() // it was killed
 	n.assertNoSandboxes()
 }

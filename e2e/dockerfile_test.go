@@ -16,6 +16,7 @@ import (
 	"github.com/sbxkit/sbxkit/builder"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/printable"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -254,7 +255,7 @@ func TestAptInstallsInARunStep(t *testing.T) {
 		"kit/DEBIAN/control": "Package: kit\nVersion: 1\nArchitecture: all\nMaintainer: sbxkit\nDescription: a test\n",
 		"kit/usr/bin/kit":    "#!/bin/sh\necho installed\n",
 	})
-	must(t, exec.Command("sh", "-ec", `cd "$0"; dpkg-deb --root-owner-group --build kit
+	fatal.If(t, exec.Command("sh", "-ec", `cd "$0"; dpkg-deb --root-owner-group --build kit
 		{ cat kit/DEBIAN/control; echo "Filename: ./kit.deb"; echo "Size: $(stat -c %s kit.deb)"; echo "SHA256: $(sha256sum <kit.deb | cut -c-64)"; } >Packages`, repo).Run())
 	server := httptest.NewServer(http.FileServer(http.Dir(repo)))
 	defer server.Close()

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -51,12 +52,12 @@ func TestAServiceDockerfile(t *testing.T) {
 	skipInLab(t, "it costs three boots, and does not depend on the VMM")
 	_, key, _ := ed25519.GenerateKey(nil)
 	block, err := ssh.MarshalPrivateKey(key, "")
-	must(t, err)
+	fatal.If(t, err)
 	n, dir := newNode(t), writeTree(t, map[string]string{
 		"template.yaml": smallDockerfileRecipe + "start: image\nready: image\n", "Dockerfile": serviceDockerfile,
 		"note": "note\n", "ask.c": askAgent, "key": string(pem.EncodeToMemory(block)),
 	})
-	must(t, exec.Command(testimage.Tool(t, "musl-gcc"), "-static", "-o", dir+"/ask", dir+"/ask.c").Run())
+	fatal.If(t, exec.Command(testimage.Tool(t, "musl-gcc"), "-static", "-o", dir+"/ask", dir+"/ask.c").Run())
 	n.build(dir, "--from", busyboxImage(t), "--ssh", "default="+dir+"/key", "--build-arg", "NO_PROXY=a.test")
 
 	id := n.start("demo").ID

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // These are ways in which a sandbox could outlive its end, or end unseen.
@@ -52,7 +53,7 @@ func TestAFrozenGuestEndsAndIsListedUntilThen(t *testing.T) {
 	for i := range 30 {
 		copies.Go(func() { _ = sandbox.WriteFile(t.Context(), fmt.Sprint("f", i), make([]byte, 1<<20), 0o644) })
 	}
-	must(t, sandbox.SetTTL(t.Context(), 2*time.Second))
+	fatal.If(t, sandbox.SetTTL(t.Context(), 2*time.Second))
 	eventually(t, "it is no longer listed as running", func() bool { return n.info(info.ID).State != host.StateRunning })
 	if isRunning(info.VMMPID) {
 		_ = syscall.Kill(info.PID, syscall.SIGKILL)
@@ -91,7 +92,7 @@ func TestSandboxesAreReachedWithABrokenConfigAndNoCache(t *testing.T) {
 	if env := readFile(t, fmt.Sprintf("/proc/%d/environ", info.PID)); strings.Contains(env, "hunter22") || !strings.Contains(env, "no_proxy=example.test") {
 		t.Error("the supervisor has a store's key, or lacks a proxy setting")
 	}
-	must(t, os.WriteFile(n.dirs.ConfigFile(), []byte("cach_size: 1GiB\n"), 0o600))
+	fatal.If(t, os.WriteFile(n.dirs.ConfigFile(), []byte("cach_size: 1GiB\n"), 0o600))
 	removeAll(t, n.dirs.Cache)
 
 	n.fails("cach_size", "sbxpull", "start", ref)
@@ -148,14 +149,14 @@ func TestTheDaemonBlamesACallerForItsMistakes(t *testing.T) {
 	call := func(request, body string) (int, string) {
 		method, path, _ := strings.Cut(request, " ")
 		reply, err := web.Do(must1(http.NewRequest(method, "http://daemon/v1/sandboxes"+path, strings.NewReader(body)))(t))
-		must(t, err)
+		fatal.If(t, err)
 		defer reply.Body.Close()
 		return reply.StatusCode, string(must1(io.ReadAll(reply.Body))(t))
 	}
 	claim := func(fields string) string { return fmt.Sprintf(`{"template": %q, %s}`, ref, fields) }
 	var info host.SandboxInfo
 	_, body := call("POST ", claim(`"env": {"A": "1=2"}, "ports": [{"guest": 80}]`))
-	must(t, json.Unmarshal([]byte(body), &info))
+	fatal.If(t, json.Unmarshal([]byte(body), &info))
 	_, body = call("POST /"+info.ID+"/exec", `{"argv": ["sh", "-c", "[ $A$B = 1=23 ]"], "env": {"B": "3"}}`)
 	assertContains(t, body, `"code":0`)
 

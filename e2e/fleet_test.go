@@ -17,6 +17,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/fleettest"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -123,7 +124,7 @@ func (f *testFleet) obey(t *testing.T, verb, what string) string {
 		}
 		return strings.Join(places, " ")
 	case "share": // a tenant's template, as one of the operator's
-		must(t, f.SetTemplate("borrowed", fmt.Sprintf("ref: %q", fleetStore+"/sbxgate-"+what+":latest")))
+		fatal.If(t, f.SetTemplate("borrowed", fmt.Sprintf("ref: %q", fleetStore+"/sbxgate-"+what+":latest")))
 		defer f.Do(http.MethodDelete, clustertest.Ours+"sandboxtemplates/borrowed", "", nil)
 		status := f.AwaitTemplate("borrowed", func(s cluster.TemplateStatus) bool {
 			return s.Ready > 0 || s.HaltedOn != "" || strings.Contains(fmt.Sprint(s.Problems), "sign")
@@ -146,7 +147,7 @@ func (f *testFleet) play(t *testing.T, scenario string) {
 	}
 	cmd.Stderr = t.Output()
 	wishes, answers := bufio.NewScanner(must1(cmd.StdoutPipe())(t)), must1(cmd.StdinPipe())(t)
-	must(t, cmd.Start())
+	fatal.If(t, cmd.Start())
 	for wishes.Scan() {
 		verb, what, _ := strings.Cut(wishes.Text(), " ")
 		fmt.Fprintln(answers, f.obey(t, verb, what))

@@ -11,6 +11,7 @@ import (
 	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry/image"
@@ -53,7 +54,7 @@ func TestGatewayBuildsAndMCP(t *testing.T) {
 
 	var upload struct{ URL string }
 	var build struct{ BuildID string }
-	answer := func(text string, into any) { must(t, json.Unmarshal([]byte(text[4:]), into)) }
+	answer := func(text string, into any) { fatal.If(t, json.Unmarshal([]byte(text[4:]), into)) }
 	answer(g.as(other, "GET /templates/x/files/"+strings.Repeat("0", 64), ""), &upload)
 	answer(g.as(mine, "POST /v3/templates", `{"name": "x"}`), &build)
 	builds, put := "/templates/x/builds/"+build.BuildID, "PUT "+strings.TrimPrefix(upload.URL, g.url)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -66,7 +67,7 @@ func (g *gateway) build(parent string) string {
 	t := g.n.t
 	t.Helper()
 	var build struct{ BuildID string }
-	must(t, json.Unmarshal([]byte(g.as(g.key, "POST /v3/templates", `{"name": "built", "cpuCount": 1, "memoryMB": 192}`)[4:]), &build))
+	fatal.If(t, json.Unmarshal([]byte(g.as(g.key, "POST /v3/templates", `{"name": "built", "cpuCount": 1, "memoryMB": 192}`)[4:]), &build))
 	path, status := "/templates/built/builds/"+build.BuildID, ""
 	assertContains(t, g.as(g.key, "POST /v2"+path, `{"fromTemplate": "`+parent+`", "steps": [{"type": "RUN", "args": ["cat /home/*/note >/built", "root"]}]}`), "202 ")
 	eventually(t, "the build has ended", func() bool {

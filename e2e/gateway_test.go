@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // baseTemplate is the shipped one that E2B's SDKs start by default.
@@ -54,7 +56,7 @@ func (g *gateway) start(flags ...string) {
 	cmd := exec.Command(filepath.Join(binDir, "sbxgate"), append([]string{"serve", "--json", "--listen", "127.0.0.1:0", "--vmm", vmmName()}, flags...)...)
 	cmd.Env, cmd.Stderr = g.n.command("sbxgate").Env, &log
 	announcement := must1(cmd.StdoutPipe())(t)
-	must(t, cmd.Start())
+	fatal.If(t, cmd.Start())
 	g.cmd = cmd
 	t.Cleanup(func() {
 		if g.stop(syscall.SIGTERM); t.Failed() {
@@ -63,7 +65,7 @@ func (g *gateway) start(flags ...string) {
 			t.Logf("the gateway's log:\n%s%s", &log, strings.Join(faults, ""))
 		}
 	})
-	must(t, json.NewDecoder(announcement).Decode(&g.variables))
+	fatal.If(t, json.NewDecoder(announcement).Decode(&g.variables))
 	g.url = g.variables["E2B_API_URL"]
 }
 
@@ -98,7 +100,7 @@ func (g *gateway) typescript(program string, env ...string) string {
 	t := g.n.t
 	t.Helper()
 	dir := writeTree(t, map[string]string{program: string(must1(os.ReadFile(filepath.Join("sdk", program)))(t))})
-	must(t, os.Symlink(sdks(t)+"/node_modules", dir+"/node_modules"))
+	fatal.If(t, os.Symlink(sdks(t)+"/node_modules", dir+"/node_modules"))
 	return g.runSDK(env, sdks(t)+"/bin/node", filepath.Join(dir, program))
 }
 

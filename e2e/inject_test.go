@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
@@ -40,7 +41,7 @@ func TestInjection(t *testing.T) {
 	const first, second, third = "f1rst-t0ken-value", "s3cond-t0ken-value", "th1rd-t0ken-value"
 	n, ref := newNode(t), terminalTemplate.ref(t)
 	dir := writeTree(t, map[string]string{"token": first + "\r\n", "repo/README": "cloned\n"})
-	must(t, exec.Command("sh", "-ec", `cd "$0"; git init -q; git add .; git -c user.name=t -c user.email=t@example.com -c commit.gpgsign=false commit -qm first`, dir+"/repo").Run())
+	fatal.If(t, exec.Command("sh", "-ec", `cd "$0"; git init -q; git add .; git -c user.name=t -c user.email=t@example.com -c commit.gpgsign=false commit -qm first`, dir+"/repo").Run())
 	backend := &cgi.Handler{Path: testimage.Tool(t, "git"), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"}}
 	api := n.newTrustedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch {
@@ -66,7 +67,7 @@ func TestInjection(t *testing.T) {
 	assertEqual(t, "curl's status", n.try("sbxpull", "exec", id, "--", "curl", "-k", impostor.url).code, 35)
 	assertEqual(t, "a bundle of the user's", n.sh(id, `cat $PIP_CERT $SSL_CERT_FILE | grep -cF "$(sed -n 3p $NODE_EXTRA_CA_CERTS)"`), "2")
 	assertContains(t, readFile(t, fmt.Sprintf("/proc/%d/status", info.PID)), "NoNewPrivs:\t1", "Seccomp:\t2")
-	must(t, os.WriteFile(dir+"/token", []byte(second), 0o600))
+	fatal.If(t, os.WriteFile(dir+"/token", []byte(second), 0o600))
 	eventually(t, "the value is renewed", func() bool { return n.sh(id, curl) == saw("Bearer "+second) })
 	n.fails("may run no program", "sbxpull", "update", id, "--inject", rule(api, "cmd=echo late"))
 
@@ -82,14 +83,14 @@ func TestInjection(t *testing.T) {
 	// The template's own files are large, and older than the values.
 	found := n.finish(exec.Command("grep", "-rlF", "--exclude-dir=template", "--exclude=scratch.ext4", "t0ken-value", filepath.Join(n.dirs.Paused(), id), n.dirs.Logs()))
 	assertEqual(t, "traces of the values", found, result{code: 1})
-	must(t, os.WriteFile(dir+"/token", []byte(third), 0o600))
+	fatal.If(t, os.WriteFile(dir+"/token", []byte(third), 0o600))
 	n.ok("sbxpull", "resume", id)
 	assertEqual(t, "after a resume", n.sh(id, curl), saw("Bearer "+third))
 
 	s := must1(n.serve(ref, 0).Sandbox(t.Context(), id))(t)
-	must(t, s.Update(t.Context(), host.Update{Inject: []host.Injection{{Host: api, Header: "Authorization", From: host.Secret{Value: []byte("literal")}}}}))
+	fatal.If(t, s.Update(t.Context(), host.Update{Inject: []host.Injection{{Host: api, Header: "Authorization", From: host.Secret{Value: []byte("literal")}}}}))
 	assertEqual(t, "after an update", n.sh(id, curl), saw("literal"))
-	must(t, s.Update(t.Context(), host.Update{Inject: []host.Injection{}}))
+	fatal.If(t, s.Update(t.Context(), host.Update{Inject: []host.Injection{}}))
 	assertEqual(t, "after the last", n.sh(id, curl+" -k"), saw("mine"))
 }
 

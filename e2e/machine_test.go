@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/vm/kernel"
@@ -36,7 +37,7 @@ func TestAGuestIsAnOrdinaryMachine(t *testing.T) {
 		n.in(t).sh(id, "httpd -p 192.0.2.2:82 -h /srv; httpd -p 127.0.0.9:83 -h /srv; httpd -p '[::1]:84' -h /srv")
 		for _, port := range info.Ports {
 			reply, err := http.Get("http://" + port.Address)
-			must(t, err)
+			fatal.If(t, err)
 			assertEqual(t, "reply", string(must1(io.ReadAll(reply.Body))(t)), "served\n")
 			reply.Body.Close()
 		}
@@ -117,7 +118,7 @@ func TestABuildSaysWhatItsGuestLacks(t *testing.T) {
 	}
 	dir := writeTree(t, map[string]string{"kernel.json": string(must1(json.Marshal(lacking))(t))})
 	for _, name := range []string{"vmlinux", "modules"} {
-		must(t, os.Symlink(filepath.Join(filepath.Dir(k.Path), name), filepath.Join(dir, name)))
+		fatal.If(t, os.Symlink(filepath.Join(filepath.Dir(k.Path), name), filepath.Join(dir, name)))
 	}
 	recipe := initRecipe(t, "")
 	r := n.fails("set pid1: true", "sbxbuild", buildArgs(recipe, "--kernel", dir+"/vmlinux")...)

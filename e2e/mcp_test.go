@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 type mcpClient struct {
@@ -47,7 +49,7 @@ func (c mcpClient) call(tool string, args arguments) (result toolResult) {
 	if failed {
 		c.t.Fatalf("%s %v: %s", tool, args, text)
 	}
-	must(c.t, json.Unmarshal([]byte(text), &result))
+	fatal.If(c.t, json.Unmarshal([]byte(text), &result))
 	return result
 }
 
@@ -111,11 +113,11 @@ func TestMCPOnStdio(t *testing.T) {
 	c.fails("no snapshot", "create_sandbox", arguments{"snapshot": "busybox"})
 	c.call("stop_sandbox", arguments{"sandbox": fork})
 	c.fails("no sandbox", "list_files", arguments{"sandbox": fork})
-	must(t, c.Close())
+	fatal.If(t, c.Close())
 	assertEqual(t, "what is left", n.id("ps", "-aq"), "")
 	assertEqual(t, "its snapshot is left", strings.Contains(n.ok("sbxbuild", "ls").stdout, saved), false)
 
 	killed := n.command("sbxgate", "mcp", "--template", ref)
-	connectMCP(t, &mcp.CommandTransport{Command: killed}).leaveDuringACommand(func() { must(t, killed.Process.Kill()) })
+	connectMCP(t, &mcp.CommandTransport{Command: killed}).leaveDuringACommand(func() { fatal.If(t, killed.Process.Kill()) })
 	eventually(t, "a killed server's sandbox has ended", func() bool { return n.id("ps", "-q") == "" })
 }

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // Guests here aim only at servers of these tests on the host's loopback, and look
@@ -109,7 +111,7 @@ func TestCurlAndGitThroughTheAllowlist(t *testing.T) {
 	repos := writeTree(t, map[string]string{"repo/README": "cloned\n"})
 	setUp := exec.Command("sh", "-ec", "git init -q; git add .; git -c user.name=t -c user.email=t@example.com -c commit.gpgsign=false commit -qm first")
 	setUp.Dir = filepath.Join(repos, "repo")
-	must(t, setUp.Run())
+	fatal.If(t, setUp.Run())
 	backend := &cgi.Handler{Path: git, Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + repos, "GIT_HTTP_EXPORT_ALL=1"}}
 	open, closed := newLoopbackServer(t, "http", backend), newLoopbackServer(t, "http", backend)
 	mirror := newLoopbackServer(t, "https", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

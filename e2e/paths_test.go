@@ -18,6 +18,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
@@ -28,7 +29,7 @@ func testPaths(t *testing.T, s sandboxAPI) {
 	}
 	read := func(path string, opts host.ReadOptions) string {
 		var content strings.Builder
-		must(t, s.ReadTo(ctx, path, &content, opts))
+		fatal.If(t, s.ReadTo(ctx, path, &content, opts))
 		return content.String()
 	}
 	summary := func(f host.FileInfo) string {
@@ -106,7 +107,7 @@ func testWatch(t *testing.T, s sandboxAPI) {
 	deep := must1(s.Watch(ctx, "w", host.WatchOptions{Recursive: true, WithInfo: true}))(t)
 	defer deep.Close()
 	poll := func(w host.Watcher) (events string) {
-		must(t, w.Sync())
+		fatal.If(t, w.Sync())
 		for e := must1(w.Next())(t); e.Op != sandbox.OpSync; e = must1(w.Next())(t) {
 			events += fmt.Sprint(e.Op, " ", e.Path, ",")
 		}
@@ -125,7 +126,7 @@ func testWatch(t *testing.T, s sandboxAPI) {
 	assertEqual(t, "below the new name", poll(deep), "create new/a/b/c,write new/a/b/c,remove f,")
 	assertEqual(t, "one level", poll(flat), "rename old,create new,remove f,")
 
-	must(t, s.Remove(ctx, "w", true, host.Access{}))
+	fatal.If(t, s.Remove(ctx, "w", true, host.Access{}))
 	for err = nil; err == nil; {
 		_, err = flat.Next()
 	}
@@ -136,7 +137,7 @@ func testFileCommands(t *testing.T, n *node, id string) {
 	n.ok("sbxpull", "fs", "mkdir", id, "c/d", "-m", "750")
 	watch := n.command("sbxpull", "fs", "watch", id, "c")
 	events, progress := must1(watch.StdoutPipe())(t), must1(watch.StderrPipe())(t)
-	must(t, watch.Start())
+	fatal.If(t, watch.Start())
 	must1(bufio.NewReader(progress).ReadString('\n'))(t)
 
 	write := n.command("sbxpull", "fs", "write", id, "c/d/f", "-u", "root", "--xattr", "user.a=b")
@@ -149,7 +150,7 @@ func testFileCommands(t *testing.T, n *node, id string) {
 	n.fails("not empty", "sbxpull", "fs", "rm", id, "c")
 	n.ok("sbxpull", "fs", "rm", "-r", id, "c")
 	assertContains(t, string(must1(io.ReadAll(events))(t)), `create "\x1b[2J"`, "remove d\n")
-	must(t, watch.Wait())
+	fatal.If(t, watch.Wait())
 }
 
 func testLargeFile(t *testing.T, n *node, s *client.Sandbox) {
@@ -163,10 +164,10 @@ func testLargeFile(t *testing.T, n *node, s *client.Sandbox) {
 		return unixsock.Dial(n.dirs.DaemonSocket())
 	}}
 	reply, err := transport.RoundTrip(request)
-	must(t, err)
+	fatal.If(t, err)
 	defer reply.Body.Close()
 	assertEqual(t, "status", reply.StatusCode, http.StatusNoContent)
 	received.Write(must1(s.ReadFile(ctx, "large", size))(t))
 	assertEqual(t, "digest", fmt.Sprintf("%x", received.Sum(nil)), fmt.Sprintf("%x", sent.Sum(nil)))
-	must(t, s.Remove(ctx, "large", false, host.Access{}))
+	fatal.If(t, s.Remove(ctx, "large", false, host.Access{}))
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/sandbox/control"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -22,7 +23,7 @@ func TestLazyPoolMembersEndOneByOne(t *testing.T) {
 	d := n.serve(ref, 2, "--lazy", "--interval", "1h")
 	assertEqual(t, "the pool is lazy", d.pool().Lazy, true)
 	first, second := d.claim(ref, host.StartOptions{}), d.claim(ref, host.StartOptions{})
-	must(t, second.Stop(t.Context()))
+	fatal.If(t, second.Stop(t.Context()))
 	d.waitFull()
 	assertContains(t, shell(t, first, readColdData), "OK")
 	assertEqual(t, "failures", d.pool().Failures, 0)
@@ -37,13 +38,13 @@ func TestPoolLeavesDamagedFiles(t *testing.T) {
 	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
 	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
 	defer pool.Close()
-	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	fatal.If(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
 	damaged := strings.TrimSpace(n.ok("sbxpull", "ps", "-aq").stdout)
 
 	state := must1(filepath.Glob(n.dirs.Templates() + "/*/entries/*/vmstate"))(t)
-	must(t, os.WriteFile(state[0], []byte("rot"), 0o600))
+	fatal.If(t, os.WriteFile(state[0], []byte("rot"), 0o600))
 	assertEqual(t, "cache verify", n.try("sbxpull", "cache", "verify").code, 1)
-	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	fatal.If(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
 	s := must1(pool.Claim(ctx, host.StartOptions{}))(t)
 	assertEqual(t, "the claim got the sandbox of the damaged files", s.ID() == damaged, false)
 	assertEqual(t, "it works", n.sh(s.ID(), "cat /tmp/warmed"), "warm")
@@ -58,13 +59,13 @@ func TestPoolLabelsATagThatItCouldNotRefresh(t *testing.T) {
 	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
 	defer pool.Close()
 	labelled := func() bool {
-		must(t, pool.Wait(ctx))
+		fatal.If(t, pool.Wait(ctx))
 		return must1(pool.Claim(ctx, host.StartOptions{}))(t).Info().CachedTag
 	}
-	must(t, pool.Refresh(ctx))
+	fatal.If(t, pool.Refresh(ctx))
 	assertEqual(t, "with the store up", labelled(), false)
 
-	must(t, os.RemoveAll(store))
+	fatal.If(t, os.RemoveAll(store))
 	assertIs(t, pool.Refresh(ctx), registry.ErrNotFound)
 	assertEqual(t, "with the store gone", labelled(), true)
 	pool.Resize(0)
@@ -75,7 +76,7 @@ func TestPoolInTheCallersProcess(t *testing.T) {
 	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
 	pool := must1(n.host().NewPool(ref, host.PoolOptions{Size: 1}))(t)
 	defer pool.Close()
-	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	fatal.If(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
 	_, err := pool.Claim(ctx, host.StartOptions{Allow: []string{"not a host"}})
 	assertIs(t, err, host.ErrInvalidOption)
 	_, err = pool.ClaimWarm(ctx, "sha256:other", host.StartOptions{})
@@ -86,7 +87,7 @@ func TestPoolInTheCallersProcess(t *testing.T) {
 	pool.Close()
 	assertEqual(t, "hits", pool.Status().Hits, 1)
 	assertEqual(t, "after the pool has closed", n.sh(s.ID(), "hostname"), s.ID())
-	must(t, s.Stop(ctx))
+	fatal.If(t, s.Stop(ctx))
 	n.assertNoSandboxes()
 }
 
@@ -101,7 +102,7 @@ func TestAGuestTouchesThePagesThatItIsAskedTo(t *testing.T) {
 		return kib
 	}
 	before := mapped()
-	must(t, sandbox.Guest().Touch(t.Context(), []sparse.Range{{Offset: 96 << 20, Length: 24 << 20}}))
+	fatal.If(t, sandbox.Guest().Touch(t.Context(), []sparse.Range{{Offset: 96 << 20, Length: 24 << 20}}))
 	if grown := mapped() - before; grown < 16<<10 {
 		t.Errorf("its VMM maps %d KiB more, after a touch of 24 MiB", grown)
 	}
@@ -121,7 +122,7 @@ warmup: ": >/tmp/requests"
 `}))
 	pool := must1(n.host().NewPool("logged", host.PoolOptions{Size: 1}))(t)
 	defer pool.Close()
-	must(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
+	fatal.If(t, errors.Join(pool.Refresh(ctx), pool.Wait(ctx)))
 	const count = "grep -c url: /tmp/requests || true"
 	assertEqual(t, "requests before a claim", n.sh(must1(pool.Claim(ctx, host.StartOptions{}))(t).ID(), count), "3")
 	assertEqual(t, "before a direct start", n.sh(n.start("logged").ID, count), "0")

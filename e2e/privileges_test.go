@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -25,7 +26,7 @@ func TestAnOrdinaryUserConvertsAndStartsLazily(t *testing.T) {
 	t.Parallel()
 	needRoot(t, "become another user")
 	if inLab { // whose devices are its own
-		must(t, errors.Join(os.Chmod("/dev/kvm", 0o666), os.Chmod("/dev/fuse", 0o666)))
+		fatal.If(t, errors.Join(os.Chmod("/dev/kvm", 0o666), os.Chmod("/dev/fuse", 0o666)))
 	}
 	const nobody = 65534
 	dir := must1(os.MkdirTemp("", "sbx-user-"))(t)
@@ -34,7 +35,7 @@ func TestAnOrdinaryUserConvertsAndStartsLazily(t *testing.T) {
 	n.ok("sbxbuild", "copy", coldData.ref(t), ref)
 	layout := strings.Split(busyboxImage(t), ":")[1]
 	// Copies, since the store's blobs are hard links.
-	must(t, exec.Command("sh", "-ec", `cp -r "$2/cold" "$2/copy"; rm -r "$2/cold"; mv "$2/copy" "$2/cold"
+	fatal.If(t, exec.Command("sh", "-ec", `cp -r "$2/cold" "$2/copy"; rm -r "$2/cold"; mv "$2/copy" "$2/cold"
 		cp -r "$3" "$2/image"; cp "$1"/sbxbuild "$1"/sbxpull "$2"; chown -R 65534:65534 "$2"`, "sh", binDir, dir, layout).Run())
 	asNobody := func(tool string, args ...string) result {
 		cmd := n.command(tool, args...)
@@ -58,7 +59,7 @@ func TestAnOrdinaryUserConvertsAndStartsLazily(t *testing.T) {
 	id := strings.TrimSpace(asNobody("sbxpull", "start", ref).stdout)
 	asNobody("sbxpull", "exec", id, "--", "/bin/sh", "-c", "echo kept >/dev/shm/file")
 	var listed []host.SandboxInfo
-	must(t, json.Unmarshal([]byte(asNobody("sbxpull", "--json", "ps").stdout), &listed))
+	fatal.If(t, json.Unmarshal([]byte(asNobody("sbxpull", "--json", "ps").stdout), &listed))
 	assertRanked(t, listed[0])
 	fork := strings.TrimSpace(asNobody("sbxpull", "fork", id).stdout)
 	asNobody("sbxpull", "pause", fork, "-t", "paused:1")

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // sandboxAPI is what host.Sandbox and client.Sandbox both do.
@@ -93,7 +94,7 @@ func testProcesses(t *testing.T, s sandboxAPI) {
 		p := table[len(table)-1]
 		assertEqual(t, "its row", fmt.Sprintln(p.PID, p.Tag, p.User, p.Workdir, p.Detached, p.Exit, slices.Contains(p.Env, "A=b")), fmt.Sprintln(pid, "job user /home/user true <nil> true"))
 		assertEqual(t, "the first row", fmt.Sprintln(table[0].Start, table[0].Argv[0]), "true httpd\n")
-		must(t, s.Control(ctx, pid, host.Control{Input: make([]byte, 200_000), EndInput: true}))
+		fatal.If(t, s.Control(ctx, pid, host.Control{Input: make([]byte, 200_000), EndInput: true}))
 		for range 2 { // the second time, it has ended
 			output, exit := replay(t, s, pid)
 			assertEqual(t, "output", output, fmt.Sprintf("%d\n200000\n|oops\n", pid))
@@ -127,7 +128,7 @@ func testProcesses(t *testing.T, s sandboxAPI) {
 		cmd := script("read x; stty size")
 		cmd.Terminal = &host.Terminal{Size: host.WindowSize{Rows: 10, Cols: 20}}
 		pid := must1(s.Spawn(ctx, cmd))(t)
-		must(t, s.Control(ctx, pid, host.Control{Resize: host.WindowSize{Rows: 33, Cols: 99}, Input: []byte("go\n")}))
+		fatal.If(t, s.Control(ctx, pid, host.Control{Resize: host.WindowSize{Rows: 33, Cols: 99}, Input: []byte("go\n")}))
 		output, _ := replay(t, s, pid)
 		assertEqual(t, "output", output, "go\r\n33 99\r\n|")
 	})
@@ -135,7 +136,7 @@ func testProcesses(t *testing.T, s sandboxAPI) {
 		for _, group := range []bool{false, true} {
 			pid := must1(s.Spawn(ctx, script("sleep 999 >/dev/null 2>&1 & echo $!; wait")))(t)
 			child := strings.TrimSpace(awaitOutput(t, s, pid, "\n"))
-			must(t, s.Control(ctx, pid, host.Control{Signal: syscall.SIGUSR1, Group: group}))
+			fatal.If(t, s.Control(ctx, pid, host.Control{Signal: syscall.SIGUSR1, Group: group}))
 			_, exit := replay(t, s, pid)
 			assertEqual(t, "exit", exit, host.Exit{Code: 138, Signal: 10})
 			if !group {
@@ -173,7 +174,7 @@ func testProcesses(t *testing.T, s sandboxAPI) {
 		before := must1(s.Usage(ctx))(t)
 		runScript(t, s, "dd if=/dev/zero of=ballast bs=1M count=4; sync")
 		u := must1(s.Usage(ctx))(t)
-		must(t, s.Remove(ctx, "ballast", false, host.Access{}))
+		fatal.If(t, s.Remove(ctx, "ballast", false, host.Access{}))
 		if u.CPUs != 1 || u.CPUBusy <= 0 || u.Memory > 192<<20 || u.MemoryAvailable <= 0 || u.MemoryAvailable > u.Memory || u.Disk > 256<<20 || u.DiskUsed-before.DiskUsed < 4<<20 {
 			t.Errorf("%+v, and before 4 MiB were written, %+v", u, before)
 		}
@@ -187,9 +188,9 @@ func testProcessCommands(t *testing.T, n *node, id string) {
 
 	follower := n.command("sbxpull", "attach", id, pid)
 	output := must1(follower.StdoutPipe())(t)
-	must(t, follower.Start())
+	fatal.If(t, follower.Start())
 	assertEqual(t, "the kept output", must1(bufio.NewReader(output).ReadString('\n'))(t), pid+"\n")
-	must(t, follower.Process.Signal(syscall.SIGINT))
+	fatal.If(t, follower.Process.Signal(syscall.SIGINT))
 	_ = follower.Wait()
 
 	feeder := n.command("sbxpull", "attach", "-i", id, pid)
@@ -226,11 +227,11 @@ func testProcessesInAFork(t *testing.T, n *node, source *client.Sandbox) {
 		return errors.Is(err, fs.ErrNotExist)
 	})
 	for name, s := range map[string]sandboxAPI{"fork": fork, "source": source} {
-		must(t, s.Control(t.Context(), pid, host.Control{Input: []byte(name), EndInput: true}))
+		fatal.If(t, s.Control(t.Context(), pid, host.Control{Input: []byte(name), EndInput: true}))
 		output, _ := replay(t, s, pid)
 		assertEqual(t, "the detached command's output", output, "before\n"+name+"|")
 	}
-	must(t, source.Control(t.Context(), attached, host.Control{Signal: syscall.SIGTERM}))
+	fatal.If(t, source.Control(t.Context(), attached, host.Control{Signal: syscall.SIGTERM}))
 	assertEqual(t, "the attached command in the source", <-ended, host.Exit{Code: 143, Signal: 15})
 }
 

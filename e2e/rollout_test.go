@@ -12,6 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/rollout"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -67,7 +68,7 @@ func TestRolloutOverRealNodes(t *testing.T) {
 	serves := func(name string) string {
 		ref, _ := pools[name].Shared("app")
 		box := must1(pools[name].Find(must1(registry.ParseRef(ref))(t)).Claim(ctx, host.StartOptions{}))(t)
-		defer func() { must(t, box.Stop(ctx)) }()
+		defer func() { fatal.If(t, box.Stop(ctx)) }()
 		return nodes[name].sh(box.ID(), "cat version")
 	}
 
@@ -89,6 +90,6 @@ func TestRolloutOverRealNodes(t *testing.T) {
 	eventually(t, "the restarted node serves", func() bool { _, ok := pools[halted.HaltedOn].Shared("app"); return ok })
 	assertEqual(t, "what the nodes serve after a bad version", serves("a")+" "+serves("b"), "two two")
 
-	must(t, fleet.Templates.Delete(ctx, "unsigned", must1(fleet.Templates.Read(ctx, "unsigned"))(t).Revision))
+	fatal.If(t, fleet.Templates.Delete(ctx, "unsigned", must1(fleet.Templates.Read(ctx, "unsigned"))(t).Revision))
 	eventually(t, "a deleted template is forgotten", func() bool { return !members.Knows("unsigned") })
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
@@ -74,16 +75,16 @@ func smallCgroup(n *node, limit int) (procs string, kills func() int) {
 	t, name := n.t, "sbxkit-test-"+filepath.Base(n.home)
 	needRoot(t, "make a cgroup")
 	var dir, events string
-	write := func(file, text string) { must(t, os.WriteFile(file, []byte(text), 0o600)) }
+	write := func(file, text string) { fatal.If(t, os.WriteFile(file, []byte(text), 0o600)) }
 	if own := regexp.MustCompile(`:memory:(.*)`).FindStringSubmatch(readFile(t, "/proc/self/cgroup")); own != nil {
 		dir = filepath.Join("/sys/fs/cgroup/memory", own[1], name)
-		must(t, os.Mkdir(dir, 0o755))
+		fatal.If(t, os.Mkdir(dir, 0o755))
 		write(dir+"/memory.limit_in_bytes", fmt.Sprint(limit))
 		procs, events = dir+"/cgroup.procs", dir+"/memory.oom_control"
 	} else if inLab {
 		dir = "/sys/fs/cgroup/" + name
 		write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")
-		must(t, os.MkdirAll(dir+"/daemon", 0o755))
+		fatal.If(t, os.MkdirAll(dir+"/daemon", 0o755))
 		write(dir+"/memory.max", fmt.Sprint(limit))
 		write(n.dirs.ConfigFile(), "cgroup_parent: "+name)
 		procs, events = dir+"/daemon/cgroup.procs", dir+"/memory.events"
@@ -107,8 +108,8 @@ func TestSoakTheKernelTakesGuestsFirst(t *testing.T) {
 	const limit = 384 << 20
 	procs, kills := smallCgroup(n, limit)
 	d := n.serve(ref, 1)
-	must(t, os.WriteFile(procs, fmt.Append(nil, d.cmd.Process.Pid), 0))
-	must(t, d.claim(ref, host.StartOptions{}).Stop(ctx)) // it began outside the cgroup
+	fatal.If(t, os.WriteFile(procs, fmt.Append(nil, d.cmd.Process.Pid), 0))
+	fatal.If(t, d.claim(ref, host.StartOptions{}).Stop(ctx)) // it began outside the cgroup
 	if room := must1(d.Room(ctx))(t); room.Memory.Limit > limit {
 		t.Errorf("the cgroup's limit is not the node's: %+v", room.Memory)
 	}
@@ -172,7 +173,7 @@ func TestSoakIdleGuestsMayExceedTheMachine(t *testing.T) {
 		}
 		t.Logf("%d VMMs hold %d MiB, and count as %d", len(started), held>>20, must1(h.Room())(t).Memory.Used>>20)
 		for _, s := range started {
-			must(t, s.Stop(t.Context()))
+			fatal.If(t, s.Stop(t.Context()))
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/internal/app/cli"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -27,7 +28,7 @@ func assertRanked(t *testing.T, running host.SandboxInfo) {
 func TestANodeKnowsItsRoom(t *testing.T) {
 	t.Parallel()
 	n, ref, ctx := newNode(t), busybox.ref(t), t.Context()
-	must(t, os.WriteFile(n.dirs.ConfigFile(), []byte("limits: {sandboxes: 2}\n"), 0o600))
+	fatal.If(t, os.WriteFile(n.dirs.ConfigFile(), []byte("limits: {sandboxes: 2}\n"), 0o600))
 	d := n.serve(ref, 2)
 	assertEqual(t, "room", must1(d.Room(ctx))(t).Sandboxes, host.Resource{Limit: 2, Waiting: 2, Free: 2})
 	for _, warm := range d.warm() {
@@ -85,7 +86,7 @@ func TestANodeKnowsItsRoom(t *testing.T) {
 	eventually(t, "a claimed guest ranks and counts as one in use", func() bool {
 		return oomScore(t, claimed.VMMPID) == oomScore(t, running.VMMPID) && must1(d.Room(ctx))(t).Sandboxes.Used == 2
 	})
-	must(t, syscall.Kill(claimed.PID, syscall.SIGKILL))
+	fatal.If(t, syscall.Kill(claimed.PID, syscall.SIGKILL))
 	eventually(t, "a killed supervisor's room is free", func() bool { return must1(strict.Room())(t).Sandboxes.Free == 1 })
 	n.ok("sbxpull", "resume", ids[0])
 	assertEqual(t, "a command", n.sh(ids[0], "echo on"), "on")

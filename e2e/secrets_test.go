@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 func TestSecretsAreRenewedAndExpire(t *testing.T) {
@@ -21,7 +23,7 @@ func TestSecretsAreRenewedAndExpire(t *testing.T) {
 	assertEqual(t, "mode, owner and filesystem", n.sh(s.ID, "stat -c '%a %U' /run/secrets/fixed; stat -fc %T /run/secrets"), "400 user\ntmpfs")
 	read := func() string { return n.sh(s.ID, "cat /run/secrets/token 2>/dev/null || true") }
 	eventually(t, "the secret is renewed", func() bool { got := read(); return strings.HasPrefix(got, value) && got != value+" 1" })
-	must(t, os.WriteFile(vault+"/sealed", nil, 0o600))
+	fatal.If(t, os.WriteFile(vault+"/sealed", nil, 0o600))
 	eventually(t, "the expired secret is removed", func() bool { return read() == "" })
 	assertEqual(t, "the secret with no ttl", n.sh(s.ID, "cat /run/secrets/fixed"), value)
 	removeAll(t, vault+"/sealed")

@@ -19,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/host"
 	"github.com/sbxkit/sbxkit/host/client"
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // nodeDaemon is a running `sbxpull serve` with one pool.
@@ -37,7 +38,7 @@ func (n *node) serve(ref string, size int, flags ...string) *nodeDaemon {
 	args := append([]string{"serve", "-f", filepath.Join(wanted, "wanted.yaml")}, flags...)
 	d.cmd = exec.Command(filepath.Join(binDir, "sbxpull"), args...) // with no deadline: a soak takes long
 	d.cmd.Env, d.cmd.Stderr = n.command("sbxpull").Env, &d.log
-	must(n.t, d.cmd.Start())
+	fatal.If(n.t, d.cmd.Start())
 	n.t.Cleanup(func() {
 		d.stop(syscall.SIGTERM)
 		d.Close()
@@ -87,7 +88,7 @@ func (d *nodeDaemon) get(path string) string {
 		return unixsock.Dial(d.n.dirs.DaemonSocket())
 	}}}
 	reply, err := web.Get("http://daemon" + path)
-	must(d.n.t, err)
+	fatal.If(d.n.t, err)
 	defer reply.Body.Close()
 	return http.StatusText(reply.StatusCode) + ": " + string(must1(io.ReadAll(reply.Body))(d.n.t))
 }
@@ -117,18 +118,11 @@ func (w outputWatcher) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // must1 is must for a call that has a result: must1(f())(t).
 func must1[T any](result T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {
 		t.Helper()
-		must(t, err)
+		fatal.If(t, err)
 		return result
 	}
 }

@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/host"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
@@ -107,7 +108,7 @@ func TestPauseKeepsWhatASandboxWasGiven(t *testing.T) {
 	}
 	n.ok("sbxpull", "gc", "--all")
 	removeAll(t, n.dirs.Cache)
-	must(t, os.WriteFile(dir+"/token", []byte("second-value"), 0o600))
+	fatal.If(t, os.WriteFile(dir+"/token", []byte("second-value"), 0o600))
 
 	// A resume that cannot have its port leaves it paused.
 	taken := must1(net.Listen("tcp", info.Ports[0].Address))(t)
@@ -123,7 +124,7 @@ func TestPauseKeepsWhatASandboxWasGiven(t *testing.T) {
 	assertEqual(t, "after the resume", n.sh("work", "test ! -e /tmp/hook; cat /run/secrets/token /project/a /project/b /state/file; wget -qO- "+server.url),
 		"second-valueab\nkept\nhello")
 	reply, err := http.Get("http://" + info.Ports[0].Address)
-	must(t, err)
+	fatal.If(t, err)
 	reply.Body.Close()
 	assertEqual(t, "its port", reply.StatusCode, http.StatusOK)
 	assertEqual(t, "it has a deadline", n.info(info.ID).Expires.IsZero(), false)
@@ -159,7 +160,7 @@ func TestSnapshotsAreTemplates(t *testing.T) {
 	defer conn.Close()
 	assertEqual(t, "its name", n.id("snapshot", id, "-t", "work:1"), "work:1")
 	fmt.Fprint(typed, "after")
-	must(t, errors.Join(typed.Close(), <-ended))
+	fatal.If(t, errors.Join(typed.Close(), <-ended))
 	fmt.Fprint(conn, "GET / HTTP/1.0\r\n\r\n")
 	assertContains(t, echoed.String()+string(must1(io.ReadAll(conn))(t)), "before after", "served")
 
@@ -236,7 +237,7 @@ func cutCapturesShort(t *testing.T, kills int) {
 			n.ok("sbxpull", "pause", id)
 		}
 		cmd := n.command("sbxpull", args...)
-		must(t, cmd.Start())
+		fatal.If(t, cmd.Start())
 		time.Sleep(time.Duration(float64(usual) * math.Pow(random.Float64(), 3)))
 		_, _ = cmd.Process.Kill(), cmd.Wait()
 		if args[0] == "resume" {
@@ -280,7 +281,7 @@ func captureAtRandom(t *testing.T, seed uint64, steps int) {
 			_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(step)}).Read(data)
 		}
 		name := fmt.Sprint([]string{"/tmp/f", "/dev/shm/f"}[random.IntN(2)], random.IntN(3))
-		must(t, s.WriteFile(ctx, name, data, 0o644))
+		fatal.If(t, s.WriteFile(ctx, name, data, 0o644))
 		s.files[name] = data
 		next := modelled{files: maps.Clone(s.files)}
 		switch random.IntN(3) {
@@ -296,7 +297,7 @@ func captureAtRandom(t *testing.T, seed uint64, steps int) {
 			live = append(live, next)
 		}
 		if len(live) > 2 {
-			must(t, live[0].Stop(ctx))
+			fatal.If(t, live[0].Stop(ctx))
 			live = live[1:]
 		}
 		for _, s := range live {
@@ -315,7 +316,7 @@ func TestSnapshotsAndUpdatesThroughTheDaemon(t *testing.T) {
 	d := n.serve(ref, 1)
 	s := d.claim(ref, host.StartOptions{Name: "work", Labels: map[string]string{"job": "7"}})
 	fetch := "wget -qO- " + server.url + " 2>/dev/null || echo closed"
-	must(t, s.Update(ctx, host.Update{Allow: []string{server.entry}, Ports: []host.Port{{Guest: 8080}}, TTL: new(time.Hour)}))
+	fatal.If(t, s.Update(ctx, host.Update{Allow: []string{server.entry}, Ports: []host.Port{{Guest: 8080}}, TTL: new(time.Hour)}))
 	assertEqual(t, "once allowed", shell(t, s, fetch), "hello")
 	assertIs(t, s.Update(ctx, host.Update{Revoke: []string{server.entry}, Close: []string{"9"}}), host.ErrInvalidOption)
 	fork := must1(s.Fork(ctx, 1, host.StartOptions{Labels: map[string]string{"role": "fork"}}))(t)[0]
@@ -325,9 +326,9 @@ func TestSnapshotsAndUpdatesThroughTheDaemon(t *testing.T) {
 	assertEqual(t, "a fork with an empty allowlist", shell(t, closed, fetch), "closed")
 	over, cancel := context.WithCancel(ctx)
 	cancel()
-	must(t, closed.Stop(over))
+	fatal.If(t, closed.Stop(over))
 	address := s.Info().Ports[0].Address
-	must(t, s.Update(ctx, host.Update{Revoke: []string{server.entry}, Close: []string{"8080"}}))
+	fatal.If(t, s.Update(ctx, host.Update{Revoke: []string{server.entry}, Close: []string{"8080"}}))
 	assertEqual(t, "once revoked", shell(t, s, fetch), "closed")
 	must1(net.Listen("tcp", address))(t).Close()
 	if stats := must1(s.Stats(ctx))(t); stats.CPU <= 0 || stats.PrivateMemory <= 0 || stats.Memory < stats.PrivateMemory || stats.Disk <= 0 || stats.Received <= 0 {

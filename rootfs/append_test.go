@@ -13,6 +13,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -20,14 +21,14 @@ import (
 // checkAppend writes the first layer and appends the others, so many at a time.
 func checkAppend(t testimage.Fataler, folder string, layers []rootfs.Layer, each int) {
 	ctx, whole, grown := context.Background(), filepath.Join(folder, "whole"), filepath.Join(folder, "grown")
-	must(rootfs.Write(ctx, grown, layers[:1], rootfs.Options{}))
+	fatal.Must(rootfs.Write(ctx, grown, layers[:1], rootfs.Options{}))
 	for from := 1; from < len(layers); from += each {
 		to := min(from+each, len(layers))
 		if err := rootfs.Append(ctx, grown, layers[from:to]); err != nil {
 			t.Fatalf("appending: %v", err)
 		}
-		must(rootfs.Write(ctx, whole, layers[:to], rootfs.Options{}))
-		if !bytes.Equal(must(os.ReadFile(grown)), must(os.ReadFile(whole))) {
+		fatal.Must(rootfs.Write(ctx, whole, layers[:to], rootfs.Options{}))
+		if !bytes.Equal(fatal.Must(os.ReadFile(grown)), fatal.Must(os.ReadFile(whole))) {
 			t.Fatalf("with %d layers, the filesystem is not the one that Write makes", to)
 		}
 	}
@@ -78,8 +79,8 @@ func TestAppendAgreesWithWriteOnAnyLayers(t *testing.T) {
 func TestAppendRefusesOtherFiles(t *testing.T) {
 	path, layers := filepath.Join(t.TempDir(), "disk"), stack(t, entries{file("a", "1").WithOwner(0x12345678, 0)})
 	written := func(opts rootfs.Options) []byte {
-		must(rootfs.Write(t.Context(), path, layers, opts))
-		return must(os.ReadFile(path))
+		fatal.Must(rootfs.Write(t.Context(), path, layers, opts))
+		return fatal.Must(os.ReadFile(path))
 	}
 	good := written(rootfs.Options{})
 	for name, data := range map[string][]byte{
@@ -90,7 +91,7 @@ func TestAppendRefusesOtherFiles(t *testing.T) {
 		if err := os.WriteFile(path, data, 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if err := rootfs.Append(t.Context(), path, layers); err == nil || !bytes.Equal(must(os.ReadFile(path)), data) {
+		if err := rootfs.Append(t.Context(), path, layers); err == nil || !bytes.Equal(fatal.Must(os.ReadFile(path)), data) {
 			t.Errorf("%s: want an error and no change, got %v", name, err)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -32,7 +33,7 @@ func flattenAnything(t *testing.T, layers ...rootfs.Layer) {
 			t.Errorf("the tree has %q", f.Path)
 		}
 	}
-	if result.Size != must(os.Stat(out)).Size() {
+	if result.Size != fatal.Must(os.Stat(out)).Size() {
 		t.Errorf("the size is not %d", result.Size)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -29,7 +30,7 @@ func refusal(ctx context.Context, t *testing.T, layers ...rootfs.Layer) error {
 	if err == nil {
 		t.Fatal("no error")
 	}
-	if string(must(os.ReadFile(path))) != "before" || len(must(os.ReadDir(filepath.Dir(path)))) != 1 {
+	if string(fatal.Must(os.ReadFile(path))) != "before" || len(fatal.Must(os.ReadDir(filepath.Dir(path)))) != 1 {
 		t.Error("the old file changed, or there is litter")
 	}
 	return err

@@ -19,6 +19,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -30,13 +31,6 @@ var (
 
 	marker = func(name string) testimage.Entry { return file(name, "") }
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 func stack(t testimage.Fataler, layers ...entries) []rootfs.Layer {
 	var out []rootfs.Layer
@@ -194,7 +188,7 @@ func TestRemovedFilesLeaveNoBytes(t *testing.T) {
 			file("linked", secret), hardLink("link", "linked"), file("kept", "k")},
 		entries{marker(".wh.hunter2"), file("replaced", "r"), marker("d/.wh..wh..opq"), marker(".wh.linked"), symlink("link", "x")},
 	)...)
-	if bytes.Contains(must(os.ReadFile(d.path)), []byte("hunter2")) {
+	if bytes.Contains(fatal.Must(os.ReadFile(d.path)), []byte("hunter2")) {
 		t.Error("the filesystem still has the secret")
 	}
 }
@@ -202,7 +196,7 @@ func TestRemovedFilesLeaveNoBytes(t *testing.T) {
 func gzipped(layer []byte) testimage.Layer {
 	var buf bytes.Buffer
 	w := gzip.NewWriter(&buf)
-	must(w.Write(layer))
+	fatal.Must(w.Write(layer))
 	w.Close()
 	return buf.Bytes()
 }
@@ -214,16 +208,16 @@ func TestSameBytes(t *testing.T) {
 		upper = append(upper, file(fmt.Sprintf("var/x/%d.cfg", i), strings.Repeat("y", i*20)))
 	}
 	first, second := testimage.Tar(t, lower...), testimage.Tar(t, append(entries{marker(".wh.d0")}, upper...)...)
-	want := must(os.ReadFile(convert(t, first, second).path))
+	want := fatal.Must(os.ReadFile(convert(t, first, second).path))
 
 	time.Sleep(1100 * time.Millisecond) // so that a date from the clock would differ
 	defer syscall.Umask(syscall.Umask(0o077))
 	defer func(zone *time.Location) { time.Local = zone }(time.Local)
 	time.Local = time.FixedZone("far", 13*3600)
 	// zstd:chunked layers have skippable frames.
-	framed := must(zstd.NewWriter(nil)).EncodeAll(second, []byte("\x50\x2a\x4d\x18\x01\x00\x00\x00x"))
+	framed := fatal.Must(zstd.NewWriter(nil)).EncodeAll(second, []byte("\x50\x2a\x4d\x18\x01\x00\x00\x00x"))
 	twoMembers := append(gzipped(first[:1000]), gzipped(first[1000:])...)
-	if !bytes.Equal(must(os.ReadFile(convert(t, twoMembers, testimage.Layer{}, testimage.Layer(framed)).path)), want) {
+	if !bytes.Equal(fatal.Must(os.ReadFile(convert(t, twoMembers, testimage.Layer{}, testimage.Layer(framed)).path)), want) {
 		t.Error("the same files gave other bytes")
 	}
 }
@@ -231,24 +225,24 @@ func TestSameBytes(t *testing.T) {
 func TestFileOver4GiB(t *testing.T) {
 	const size = 4<<30 + 4096
 	work := t.TempDir()
-	f := must(os.Create(filepath.Join(work, "big")))
-	must(f.WriteAt([]byte("the very end"), size-12))
+	f := fatal.Must(os.Create(filepath.Join(work, "big")))
+	fatal.Must(f.WriteAt([]byte("the very end"), size-12))
 	f.Close()
 	if out, err := exec.Command(testimage.Tool(t, "tar"), "-C", work, "--sparse", "-cf", work+"/layer", "big").CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
 	d := &disk{t: t, path: work + "/fs"}
-	d.Result = must(rootfs.Write(t.Context(), d.path, []rootfs.Layer{testimage.Layer(must(os.ReadFile(work + "/layer")))}, rootfs.Options{}))
+	d.Result = fatal.Must(rootfs.Write(t.Context(), d.path, []rootfs.Layer{testimage.Layer(fatal.Must(os.ReadFile(work + "/layer")))}, rootfs.Options{}))
 	testimage.Fsck(t, d.path)
 	d.expect("stat /big", fmt.Sprintf("Size: %d ", int64(size)), "Blockcount: 8 ", "(1048576):")
-	if d.Size > 1<<20 || !bytes.Contains(must(os.ReadFile(d.path)), []byte("the very end")) {
+	if d.Size > 1<<20 || !bytes.Contains(fatal.Must(os.ReadFile(d.path)), []byte("the very end")) {
 		t.Errorf("a filesystem of %d bytes, or without the file's end", d.Size)
 	}
 }
 
 func TestFreeSpaceMakesAnOrdinaryDisk(t *testing.T) {
 	d := &disk{t: t, path: filepath.Join(t.TempDir(), "fs")}
-	d.Result = must(rootfs.Write(t.Context(), d.path, nil, rootfs.Options{Free: 64 << 20}))
+	d.Result = fatal.Must(rootfs.Write(t.Context(), d.path, nil, rootfs.Options{Free: 64 << 20}))
 	testimage.Fsck(t, d.path)
 	d.expect("stats -h", "has_journal")
 	d.expectPaths("lost+found")
@@ -286,21 +280,21 @@ func (s strict) Open(name string) (fs.File, error) {
 func TestTree(t *testing.T) {
 	spool := t.TempDir()
 	holey := "head" + strings.Repeat("\x00", 9000) + "tail"
-	tree := must(rootfs.Load(t.Context(), spool, stack(t,
+	tree := fatal.Must(rootfs.Load(t.Context(), spool, stack(t,
 		entries{file("usr/bin/t", holey).WithOwner(5, 6).WithMode(0o4755).WithXattr("user.k", "v"), file("usr/empty", ""), file("old", "x")},
 		entries{marker(".wh.old"), symlink("bin", "/../usr/bin"), hardLink("usr/same", "bin/t"), symlink("loop", "loop")},
 	)))
 	defer tree.Close()
-	if err := fstest.TestFS(must(fs.Sub(strict{tree}, "usr")), "bin/t", "empty", "same"); err != nil {
+	if err := fstest.TestFS(fatal.Must(fs.Sub(strict{tree}, "usr")), "bin/t", "empty", "same"); err != nil {
 		t.Error(err)
 	}
-	if got := must(fs.ReadFile(tree, "/bin/t")); string(got) != holey {
+	if got := fatal.Must(fs.ReadFile(tree, "/bin/t")); string(got) != holey {
 		t.Error("wrong content")
 	}
-	if must(tree.Resolve("bin/t")) != "/usr/bin/t" || must(tree.ReadLink("/bin")) != "/../usr/bin" || !must(tree.Stat("bin")).IsDir() {
+	if fatal.Must(tree.Resolve("bin/t")) != "/usr/bin/t" || fatal.Must(tree.ReadLink("/bin")) != "/../usr/bin" || !fatal.Must(tree.Stat("bin")).IsDir() {
 		t.Error("the symlink is wrong")
 	}
-	hdr := must(tar.FileInfoHeader(must(tree.Lstat("bin/t")), ""))
+	hdr := fatal.Must(tar.FileInfoHeader(fatal.Must(tree.Lstat("bin/t")), ""))
 	if hdr.Uid != 5 || hdr.Gid != 6 || hdr.Mode != 0o4755 || hdr.PAXRecords["SCHILY.xattr.user.k"] != "v" {
 		t.Errorf("header: %+v", hdr)
 	}
@@ -312,7 +306,7 @@ func TestTree(t *testing.T) {
 			t.Errorf("opened %s", name)
 		}
 	}
-	if left := must(os.ReadDir(spool)); len(left) > 0 {
+	if left := fatal.Must(os.ReadDir(spool)); len(left) > 0 {
 		t.Errorf("the spool has a name: %v", left)
 	}
 }

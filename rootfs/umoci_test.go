@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
@@ -83,16 +84,16 @@ func survey(tree fs.FS, extra func(name string, info fs.FileInfo, f *facts) (ide
 		if err != nil || name == "." {
 			return err
 		}
-		info := must(entry.Info())
+		info := fatal.Must(entry.Info())
 		f := facts{Mode: info.Mode()}
 		if !info.IsDir() {
 			f.ModTime = info.ModTime().Unix()
 		}
 		switch info.Mode().Type() {
 		case 0:
-			f.Content = fmt.Sprintf("%x", sha256.Sum256(must(fs.ReadFile(tree, name))))
+			f.Content = fmt.Sprintf("%x", sha256.Sum256(fatal.Must(fs.ReadFile(tree, name))))
 		case fs.ModeSymlink:
-			f.Target = must(fs.ReadLink(tree, name))
+			f.Target = fatal.Must(fs.ReadLink(tree, name))
 		}
 		identity := extra(name, info, &f)
 		if firstNames[identity] == "" {
@@ -104,7 +105,7 @@ func survey(tree fs.FS, extra func(name string, info fs.FileInfo, f *facts) (ide
 		all[name] = f
 		return nil
 	})
-	return must(all, err)
+	return fatal.Must(all, err)
 }
 
 func surveyTree(tree *rootfs.Tree) map[string]facts {
@@ -145,14 +146,14 @@ func genStack(t *rapid.T, spool string) ([]entries, *rootfs.Tree) {
 			*top = (*top)[:len(*top)-1]
 		}
 	}
-	return layers, must(rootfs.Load(t.Context(), spool, stack(t, layers...)))
+	return layers, fatal.Must(rootfs.Load(t.Context(), spool, stack(t, layers...)))
 }
 
 // replacesItsTarget finds the hard links that umoci fails on and we take, as
 // GNU tar writes one for a file that is listed twice.
 func replacesItsTarget(t *rapid.T, spool string, layers []entries, link testimage.Entry) bool {
 	const probeMode = 0o123
-	before := must(rootfs.Load(t.Context(), spool, stack(t, layers...)))
+	before := fatal.Must(rootfs.Load(t.Context(), spool, stack(t, layers...)))
 	defer before.Close()
 	after, err := rootfs.Load(t.Context(), spool, append(stack(t, layers...), testimage.Tar(t, file(link.Name, "").WithMode(probeMode))))
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -12,24 +13,24 @@ func TestCapturesOfCapturesPassTheLimitOnPacks(t *testing.T) {
 	const depth, size = 132, snapshotfmt.PageSize
 	tpl := snapshottest.New(t, snapshottest.Options{Pages: depth})
 	template, files := tpl.Open(t), *tpl.Bundle
-	memory := must(os.OpenFile(files.Memory, os.O_WRONLY, 0))
+	memory := fatal.Must(os.OpenFile(files.Memory, os.O_WRONLY, 0))
 	defer memory.Close()
 	for page := range int64(depth) { // each leaves a pack that all later ones need
 		files.Config = template.Config
-		must(memory.WriteAt(snapshottest.Noise(uint64(page), 20, size), page*size))
+		fatal.Must(memory.WriteAt(snapshottest.Noise(uint64(page), 20, size), page*size))
 		// The template's file has that page too early, but only its other pages may be read.
-		packed := must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
+		packed := fatal.Must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
 			Config: template.Config, Template: &files, VMState: files.VMState, Scratch: files.Scratch,
 			Pages: files.Memory, Changed: []snapshotfmt.Extent{{File: snapshotfmt.FileMemory, Page: page, Count: 1}},
-		}, tpl.Store, snapshotfmt.CaptureOptions{Base: must(template.LoadBase(t.Context()))}))
+		}, tpl.Store, snapshotfmt.CaptureOptions{Base: fatal.Must(template.LoadBase(t.Context()))}))
 		if packed.Stats.New > 8*size {
 			t.Fatalf("at depth %d: %+v", page, packed.Stats)
 		}
-		template = must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest))
+		template = fatal.Must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest))
 	}
-	unpacked := must(template.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
+	unpacked := fatal.Must(template.Unpack(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
 	snapshottest.RequireSameFiles(t, unpacked, &files)
-	check(unpacked.Verify(t.Context()))
+	fatal.Check(unpacked.Verify(t.Context()))
 }
 
 func TestCaptureThatNamesPagesItLacksIsRefused(t *testing.T) {
@@ -60,18 +61,18 @@ func TestMissInALargeSnapshotDoesNotReadItsWholeHotSet(t *testing.T) {
 	config := *template.Config
 	files.Config, config.Sandbox = template.Config, &snapshotfmt.Sandbox{ID: "a"}
 	// The guest has read all of its image.
-	packed := must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
+	packed := fatal.Must(snapshotfmt.PackCapture(t.Context(), &snapshotfmt.Capture{
 		Config: &config, Template: &files, VMState: files.VMState, Scratch: files.Scratch,
 		Pages: files.Rootfs, Changed: []snapshotfmt.Extent{{File: snapshotfmt.FileMemory, Count: pages}},
-	}, tpl.Store, snapshotfmt.CaptureOptions{Base: must(template.LoadBase(t.Context()))}))
-	u := must(must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest)).NewUnpacker(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
+	}, tpl.Store, snapshotfmt.CaptureOptions{Base: fatal.Must(template.LoadBase(t.Context()))}))
+	u := fatal.Must(fatal.Must(snapshotfmt.Open(t.Context(), tpl.Store, packed.Manifest)).NewUnpacker(t.Context(), t.TempDir(), snapshotfmt.UnpackOptions{}))
 	defer u.Close()
 	tpl.Store.Traffic()
-	check(u.Fetch(t.Context(), snapshotfmt.FileMemory, (pages-1000)*snapshotfmt.PageSize, 1))
+	fatal.Check(u.Fetch(t.Context(), snapshotfmt.FileMemory, (pages-1000)*snapshotfmt.PageSize, 1))
 	if got := tpl.Store.Traffic(); got.ReadBytes > 2<<20 {
 		t.Errorf("a miss took %+v", got)
 	}
-	check(u.FetchHot(t.Context()))
+	fatal.Check(u.FetchHot(t.Context()))
 	if got := u.Downloaded(); got < pages*snapshotfmt.PageSize {
 		t.Errorf("the hot set took only %d bytes", got)
 	}

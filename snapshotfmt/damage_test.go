@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -39,7 +40,7 @@ func TestDamagedBlobsAreNamedErrors(t *testing.T) {
 			dir := t.TempDir()
 			_, err := tpl.Open(t).Unpack(t.Context(), dir, snapshotfmt.UnpackOptions{})
 			if layer.MediaType == snapshotfmt.MediaTypeHashes {
-				check(err) // hosts do not read them
+				fatal.Check(err) // hosts do not read them
 				_, err = tpl.Open(t).LoadBase(t.Context())
 			}
 			if !errors.Is(err, c.want) || !strings.Contains(err.Error(), string(layer.Digest)) {
@@ -56,7 +57,7 @@ func requireNoWrongPage(t *testing.T, got, want *snapshotfmt.Bundle) {
 	t.Helper()
 	for _, name := range snapshotfmt.FileNames() {
 		data, _ := os.ReadFile(got.Path(name))
-		rest := must(os.ReadFile(want.Path(name)))
+		rest := fatal.Must(os.ReadFile(want.Path(name)))
 		for page := range slices.Chunk(data, pageSize) {
 			if !bytes.HasPrefix(rest, page) && !bytes.Equal(page, make([]byte, len(page))) {
 				t.Fatalf("%s holds an unverified page", name)
@@ -68,15 +69,15 @@ func requireNoWrongPage(t *testing.T, got, want *snapshotfmt.Bundle) {
 
 func editManifest(raw []byte, edit func(*ocispec.Manifest)) []byte {
 	var m ocispec.Manifest
-	check(json.Unmarshal(raw, &m))
+	fatal.Check(json.Unmarshal(raw, &m))
 	edit(&m)
-	return must(json.Marshal(m))
+	return fatal.Must(json.Marshal(m))
 }
 
 func editConfig(m *ocispec.Manifest, edit func(*snapshotfmt.Config)) {
-	config := must(snapshotfmt.ParseConfig(m.Config.Data))
+	config := fatal.Must(snapshotfmt.ParseConfig(m.Config.Data))
 	edit(config)
-	data := must(json.Marshal(config))
+	data := fatal.Must(json.Marshal(config))
 	m.Config.Data, m.Config.Size, m.Config.Digest = data, int64(len(data)), digest.FromBytes(data)
 }
 
@@ -91,7 +92,7 @@ func TestMemoryWithAnotherBuildsDiskIsRefused(t *testing.T) {
 	spliced := editManifest(a.Manifest, func(m *ocispec.Manifest) {
 		editConfig(m, func(c *snapshotfmt.Config) { c.Files[snapshotfmt.FileScratch] = theirs })
 	})
-	_, openErr := must(snapshotfmt.Open(t.Context(), a.Store, spliced)).Stats(t.Context())
+	_, openErr := fatal.Must(snapshotfmt.Open(t.Context(), a.Store, spliced)).Stats(t.Context())
 	for _, err := range []error{mixed.Verify(t.Context()), packErr, openErr} {
 		if !errors.Is(err, snapshotfmt.ErrCorrupt) || !strings.Contains(err.Error(), string(theirs.Digest)) {
 			t.Errorf("got %v, want a refusal that gives the digest", err)
@@ -139,14 +140,14 @@ func TestBadManifests(t *testing.T) {
 func TestIndexBombIsRefusedFromItsHeader(t *testing.T) {
 	tpl := snapshottest.New(t, snapshottest.Options{Pages: 4})
 	var bomb bytes.Buffer
-	enc := must(zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1)))
+	enc := fatal.Must(zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1)))
 	enc.ResetContentSize(&bomb, 8<<30)
-	must(enc.Write(make([]byte, 1<<20)))
-	check(enc.Flush())
+	fatal.Must(enc.Write(make([]byte, 1<<20)))
+	fatal.Check(enc.Flush())
 	d := digest.FromBytes(bomb.Bytes())
 	tpl.Store.Set(d, bomb.Bytes())
 	raw := editManifest(tpl.Manifest, func(m *ocispec.Manifest) { m.Layers[0].Digest, m.Layers[0].Size = d, int64(bomb.Len()) })
-	if _, err := must(snapshotfmt.Open(t.Context(), tpl.Store, raw)).Stats(t.Context()); !errors.Is(err, snapshotfmt.ErrLimit) {
+	if _, err := fatal.Must(snapshotfmt.Open(t.Context(), tpl.Store, raw)).Stats(t.Context()); !errors.Is(err, snapshotfmt.ErrLimit) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -170,12 +171,14 @@ func TestPackRefusals(t *testing.T) {
 			o.Hot = snapshotfmt.HotSet{{File: snapshotfmt.FileMemory, Page: 250, Count: 7}}
 		},
 		"the size of guest memory": func(b *snapshotfmt.Bundle, _ *snapshotfmt.PackOptions, _ *sinkFunc) {
-			check(os.Truncate(b.Memory, 1<<40+1))
+			fatal.Check(os.Truncate(b.Memory, 1<<40+1))
 		},
 		"the config's size": func(b *snapshotfmt.Bundle, _ *snapshotfmt.PackOptions, _ *sinkFunc) {
 			b.Config.Provenance.Recipe = strings.Repeat("#", 1<<20)
 		},
-		"reading vmstate": func(b *snapshotfmt.Bundle, _ *snapshotfmt.PackOptions, _ *sinkFunc) { check(os.Remove(b.VMState)) },
+		"reading vmstate": func(b *snapshotfmt.Bundle, _ *snapshotfmt.PackOptions, _ *sinkFunc) {
+			fatal.Check(os.Remove(b.VMState))
+		},
 	} {
 		bundle, opts, sink := snapshottest.NewBundle(t, snapshottest.Options{}), snapshotfmt.PackOptions{}, sinkFunc(func() error { return nil })
 		change(bundle, &opts, &sink)

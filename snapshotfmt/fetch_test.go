@@ -14,6 +14,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -35,7 +36,7 @@ func (s gatedSource) ReadBlob(ctx context.Context, d digest.Digest, offset, leng
 
 func newUnpacker(t *testing.T, tpl *snapshottest.Template, dir string, opts snapshotfmt.UnpackOptions, gate func(context.Context) error) *snapshotfmt.Unpacker {
 	source := gatedSource{tpl.Store, gate}
-	u := must(must(snapshotfmt.Open(t.Context(), source, tpl.Manifest)).NewUnpacker(t.Context(), dir, opts))
+	u := fatal.Must(fatal.Must(snapshotfmt.Open(t.Context(), source, tpl.Manifest)).NewUnpacker(t.Context(), dir, opts))
 	t.Cleanup(func() { u.Close() })
 	tpl.Store.Traffic()
 	return u
@@ -45,7 +46,7 @@ func pass(context.Context) error { return nil }
 
 func requirePage(t *testing.T, dir string, want *snapshotfmt.Bundle, name string, page int64) {
 	t.Helper()
-	a, b := must(os.ReadFile(filepath.Join(dir, name))), must(os.ReadFile(want.Path(name)))
+	a, b := fatal.Must(os.ReadFile(filepath.Join(dir, name))), fatal.Must(os.ReadFile(want.Path(name)))
 	if !bytes.Equal(a[page*pageSize:][:pageSize], b[page*pageSize:][:pageSize]) {
 		t.Errorf("page %d of %s is wrong", page, name)
 	}
@@ -54,9 +55,9 @@ func requirePage(t *testing.T, dir string, want *snapshotfmt.Bundle, name string
 func TestHotSetComesInAFewReads(t *testing.T) {
 	tpl, dir := snapshottest.New(t, snapshottest.Options{Pages: 1024}), t.TempDir()
 	u := newUnpacker(t, tpl, dir, snapshotfmt.UnpackOptions{}, pass)
-	check(u.FetchHot(t.Context()))
+	fatal.Check(u.FetchHot(t.Context()))
 	for _, e := range append(tpl.Hot, snapshotfmt.Extent{File: snapshotfmt.FileVMState, Count: 1}, snapshotfmt.Extent{File: snapshotfmt.FileScratch, Count: 2}) {
-		check(u.Fetch(t.Context(), e.File, e.Page*pageSize, e.Count*pageSize))
+		fatal.Check(u.Fetch(t.Context(), e.File, e.Page*pageSize, e.Count*pageSize))
 		requirePage(t, dir, tpl.Bundle, e.File, e.Page+e.Count-1)
 	}
 	got, s := tpl.Store.Traffic(), tpl.Stats
@@ -77,7 +78,7 @@ func TestConcurrentMissesShareOneRequest(t *testing.T) {
 	}
 	var waiters sync.WaitGroup
 	for i := range int64(8) {
-		waiters.Go(func() { check(u.Fetch(t.Context(), snapshotfmt.FileMemory, (100+i)*pageSize, pageSize)) })
+		waiters.Go(func() { fatal.Check(u.Fetch(t.Context(), snapshotfmt.FileMemory, (100+i)*pageSize, pageSize)) })
 	}
 	close(release)
 	waiters.Wait()
@@ -89,7 +90,7 @@ func TestConcurrentMissesShareOneRequest(t *testing.T) {
 
 func TestJournalResumesAnUnpack(t *testing.T) {
 	tpl, dir := snapshottest.New(t, snapshottest.Options{Pages: 1024}), t.TempDir()
-	journal := must(os.Create(filepath.Join(t.TempDir(), "journal")))
+	journal := fatal.Must(os.Create(filepath.Join(t.TempDir(), "journal")))
 	defer journal.Close()
 	opts, down := snapshotfmt.UnpackOptions{Journal: journal}, errors.New("the store is down")
 	var failing atomic.Bool
@@ -99,17 +100,17 @@ func TestJournalResumesAnUnpack(t *testing.T) {
 		}
 		return nil
 	})
-	check(first.Fetch(t.Context(), snapshotfmt.FileMemory, 0, 1024*pageSize))
+	fatal.Check(first.Fetch(t.Context(), snapshotfmt.FileMemory, 0, 1024*pageSize))
 	failing.Store(true)
 	if err := first.Fill(t.Context()); !errors.Is(err, down) {
 		t.Fatalf("got %v", err)
 	}
-	check(first.Close())
+	fatal.Check(first.Close())
 
 	var done, total int64
 	opts.Progress = func(d, t int64) { done, total = d, t }
 	second := newUnpacker(t, tpl, dir, opts, pass)
-	check(second.Fill(t.Context()))
+	fatal.Check(second.Fill(t.Context()))
 	snapshottest.RequireSameFiles(t, snapshotfmt.BundleIn(dir, nil), tpl.Bundle)
 	packs := tpl.Stats.Total - tpl.Stats.Index - tpl.Stats.Hashes
 	if read := tpl.Store.Traffic().ReadBytes; first.Downloaded()+read != packs || done != read || total != read {
@@ -121,9 +122,9 @@ func TestJournalResumesAnUnpack(t *testing.T) {
 // the memory is a copy of the disk.
 func hotAt(t *testing.T, pages int, hot ...snapshotfmt.Extent) (*snapshottest.Store, *snapshotfmt.Unpacker) {
 	store, bundle := new(snapshottest.Store), snapshottest.NewBundle(t, snapshottest.Options{Pages: pages})
-	packed := must(snapshotfmt.Pack(t.Context(), bundle, store, snapshotfmt.PackOptions{Hot: hot}))
+	packed := fatal.Must(snapshotfmt.Pack(t.Context(), bundle, store, snapshotfmt.PackOptions{Hot: hot}))
 	u := newUnpacker(t, &snapshottest.Template{Store: store, Manifest: packed.Manifest}, t.TempDir(), snapshotfmt.UnpackOptions{}, pass)
-	check(u.FetchHot(t.Context()))
+	fatal.Check(u.FetchHot(t.Context()))
 	store.Traffic()
 	return store, u
 }
@@ -147,7 +148,7 @@ func TestWhatComesWithTheHotSet(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			store, u := hotAt(t, 1024, c.hot...)
-			check(u.Fetch(t.Context(), snapshotfmt.FileMemory, c.page*pageSize, pageSize))
+			fatal.Check(u.Fetch(t.Context(), snapshotfmt.FileMemory, c.page*pageSize, pageSize))
 			if reads := store.Traffic().Reads; reads != c.reads {
 				t.Errorf("page %d took %d requests, want %d", c.page, reads, c.reads)
 			}
@@ -158,7 +159,7 @@ func TestWhatComesWithTheHotSet(t *testing.T) {
 func TestMissInTheGuestsCacheReadsNoneOfTheRestOfTheDisk(t *testing.T) {
 	const pages = 64
 	store, u := hotAt(t, pages)
-	check(u.Fetch(t.Context(), snapshotfmt.FileMemory, 0, pageSize))
+	fatal.Check(u.Fetch(t.Context(), snapshotfmt.FileMemory, 0, pageSize))
 	if got := store.Traffic().ReadBytes; got/pageSize != pages/4 {
 		t.Errorf("read %d bytes, and the guest has %d pages of the disk", got, pages/4)
 	}
@@ -169,7 +170,7 @@ func TestMissReadsOnBothSidesOnlyDuringAFill(t *testing.T) {
 	tpl := snapshottest.New(t, snapshottest.Options{Pages: 4096})
 	readsAround := func(u *snapshotfmt.Unpacker) int {
 		for _, offset := range []int64{middle, middle - frame, middle + frame} {
-			check(u.Fetch(t.Context(), snapshotfmt.FileRootfs, offset, pageSize))
+			fatal.Check(u.Fetch(t.Context(), snapshotfmt.FileRootfs, offset, pageSize))
 		}
 		return tpl.Store.Traffic().Reads
 	}
@@ -195,6 +196,6 @@ func TestMissReadsOnBothSidesOnlyDuringAFill(t *testing.T) {
 		t.Errorf("during a fill, three frames took %d requests", reads)
 	}
 	close(release)
-	check(<-filled)
+	fatal.Check(<-filled)
 	snapshottest.RequireSameFiles(t, snapshotfmt.BundleIn(dir, tpl.Bundle.Config), tpl.Bundle)
 }

@@ -11,22 +11,12 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
 
 const pageSize = snapshotfmt.PageSize
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
 
 // randomBundle draws its pages from a small pool, so that they repeat within a
 // file, between files and between bundles. Files have holes and odd sizes.
@@ -36,7 +26,7 @@ func randomBundle(t *testing.T, rng *rand.Rand) (*snapshotfmt.Bundle, snapshotfm
 	bundle := snapshotfmt.BundleIn(t.TempDir(), &snapshotfmt.Config{Name: "random"})
 	var hot snapshotfmt.HotSet
 	for _, name := range snapshotfmt.FileNames() {
-		f := must(os.Create(bundle.Path(name)))
+		f := fatal.Must(os.Create(bundle.Path(name)))
 		var page int64
 		for range rng.IntN(10) {
 			count := 1 + rng.IntN(1<<rng.IntN(8))
@@ -52,14 +42,14 @@ func randomBundle(t *testing.T, rng *rand.Rand) (*snapshotfmt.Bundle, snapshotfm
 			default:
 				data = pool[rng.IntN(poolPages-count)*pageSize:][:count*pageSize]
 			}
-			must(f.WriteAt(data, page*pageSize))
+			fatal.Must(f.WriteAt(data, page*pageSize))
 			if rng.IntN(3) == 0 {
 				hot = append(hot, snapshotfmt.Extent{File: name, Page: page, Count: 1 + rng.Int64N(int64(count))})
 			}
 			page += int64(count)
 		}
-		check(f.Truncate(max(0, page*pageSize-rng.Int64N(2)*rng.Int64N(pageSize))))
-		check(f.Close())
+		fatal.Check(f.Truncate(max(0, page*pageSize-rng.Int64N(2)*rng.Int64N(pageSize))))
+		fatal.Check(f.Close())
 	}
 	rng.Shuffle(len(hot), func(i, j int) { hot[i], hot[j] = hot[j], hot[i] })
 	return bundle, hot
@@ -73,21 +63,21 @@ func TestRandomBundlesRoundTrip(t *testing.T) {
 			var seeds []snapshotfmt.Seed
 			for range 3 {
 				bundle, hot := randomBundle(t, rng)
-				packed := must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{Hot: hot, Base: base}))
-				tpl := must(snapshotfmt.Open(ctx, store, packed.Manifest))
+				packed := fatal.Must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{Hot: hot, Base: base}))
+				tpl := fatal.Must(snapshotfmt.Open(ctx, store, packed.Manifest))
 				for _, opts := range []snapshotfmt.UnpackOptions{{}, {Seeds: seeds}} {
-					got := must(tpl.Unpack(ctx, t.TempDir(), opts))
+					got := fatal.Must(tpl.Unpack(ctx, t.TempDir(), opts))
 					snapshottest.RequireSameFiles(t, got, bundle)
-					check(got.Verify(ctx))
+					fatal.Check(got.Verify(ctx))
 				}
-				if got := must(tpl.Hot(ctx)); len(got)+len(hot) > 0 && !cmp.Equal(got, hot) {
+				if got := fatal.Must(tpl.Hot(ctx)); len(got)+len(hot) > 0 && !cmp.Equal(got, hot) {
 					t.Errorf("hot set is %v, want %v", got, hot)
 				}
-				s := must(tpl.Stats(ctx))
+				s := fatal.Must(tpl.Stats(ctx))
 				if sum := s.Rootfs + s.Scratch + s.VMState + s.Memory + s.Unused + s.Index + s.Hashes + s.Inventory; s != packed.Stats || sum != s.Total {
 					t.Errorf("stats %+v add up to %d; Pack gave %+v", s, sum, packed.Stats)
 				}
-				base, seeds = must(tpl.LoadBase(ctx)), []snapshotfmt.Seed{{Template: tpl, Bundle: bundle}}
+				base, seeds = fatal.Must(tpl.LoadBase(ctx)), []snapshotfmt.Seed{{Template: tpl, Bundle: bundle}}
 			}
 		})
 	}
@@ -105,15 +95,15 @@ func TestSameInputGivesSameBytesOnAnyNumberOfCores(t *testing.T) {
 func TestZerosAreNotStoredAndComeBackAsHoles(t *testing.T) {
 	ctx, store := t.Context(), new(snapshottest.Store)
 	bundle := snapshottest.NewBundle(t, snapshottest.Options{Pages: 16})
-	memory := must(os.OpenFile(bundle.Memory, os.O_WRONLY, 0))
-	must(memory.WriteAt(make([]byte, 8<<20), 1<<20))
-	must(memory.WriteAt([]byte("past 4 GiB"), 5<<30))
-	check(memory.Close())
+	memory := fatal.Must(os.OpenFile(bundle.Memory, os.O_WRONLY, 0))
+	fatal.Must(memory.WriteAt(make([]byte, 8<<20), 1<<20))
+	fatal.Must(memory.WriteAt([]byte("past 4 GiB"), 5<<30))
+	fatal.Check(memory.Close())
 
-	packed := must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{}))
-	got := must(must(snapshotfmt.Open(ctx, store, packed.Manifest)).Unpack(ctx, t.TempDir(), snapshotfmt.UnpackOptions{}))
-	check(got.Verify(ctx))
-	info := must(os.Stat(got.Memory))
+	packed := fatal.Must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{}))
+	got := fatal.Must(fatal.Must(snapshotfmt.Open(ctx, store, packed.Manifest)).Unpack(ctx, t.TempDir(), snapshotfmt.UnpackOptions{}))
+	fatal.Check(got.Verify(ctx))
+	info := fatal.Must(os.Stat(got.Memory))
 	if used := info.Sys().(*syscall.Stat_t).Blocks * 512; info.Size() != 5<<30+10 || used > 1<<20 || packed.Stats.Total > 200<<10 {
 		t.Errorf("memory is %d bytes, takes %d on disk, and the template %d in the store", info.Size(), used, packed.Stats.Total)
 	}
@@ -130,12 +120,12 @@ func TestMemoryMapAndCosts(t *testing.T) {
 		{Kind: "hot", Count: 8}, {Kind: "disk", Count: 56}, {Kind: "hot", Count: 8},
 		{Kind: "new", Count: 120}, {Kind: "zero", Count: 64},
 	}
-	if diff := cmp.Diff(want, must(first.Open(t).MemoryMap(t.Context()))); diff != "" {
+	if diff := cmp.Diff(want, fatal.Must(first.Open(t).MemoryMap(t.Context()))); diff != "" {
 		t.Error(diff)
 	}
 	third := snapshottest.New(t, snapshottest.Options{Seed: 2, Base: second})
 	want = append(want[:3], snapshotfmt.PageRun{Kind: "new", Count: 56}, snapshotfmt.PageRun{Kind: "inherited", Count: 64}, want[4])
-	if diff := cmp.Diff(want, must(third.Open(t).MemoryMap(t.Context()))); diff != "" {
+	if diff := cmp.Diff(want, fatal.Must(third.Open(t).MemoryMap(t.Context()))); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -147,8 +137,8 @@ func TestInventoryRoundTrips(t *testing.T) {
 	}} {
 		ctx, store := t.Context(), new(snapshottest.Store)
 		bundle := snapshottest.NewBundle(t, snapshottest.Options{Pages: 4})
-		packed := must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{Inventory: inv}))
-		if diff := cmp.Diff(inv, must(must(snapshotfmt.Open(ctx, store, packed.Manifest)).Inventory(ctx))); diff != "" {
+		packed := fatal.Must(snapshotfmt.Pack(ctx, bundle, store, snapshotfmt.PackOptions{Inventory: inv}))
+		if diff := cmp.Diff(inv, fatal.Must(fatal.Must(snapshotfmt.Open(ctx, store, packed.Manifest)).Inventory(ctx))); diff != "" {
 			t.Error(diff)
 		}
 	}

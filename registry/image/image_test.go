@@ -18,24 +18,11 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/registry/image"
 	"github.com/sbxkit/sbxkit/rootfs"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantError(t *testing.T, err error, parts ...string) {
 	t.Helper()
@@ -49,7 +36,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 func gzipped(data []byte) []byte {
 	var buf bytes.Buffer
 	w := gzip.NewWriter(&buf)
-	must(w.Write(data))
+	fatal.Must(w.Write(data))
 	w.Close()
 	return buf.Bytes()
 }
@@ -66,11 +53,11 @@ func layoutDir(name string) string { return strings.Split(name, ":")[1] }
 func expectSample(t *testing.T, name string, opts image.Options) *image.Image {
 	t.Helper()
 	img, err := image.Open(t.Context(), name, opts)
-	check(t, err)
+	fatal.If(t, err)
 	tree, err := rootfs.Load(t.Context(), t.TempDir(), rootfs.Layers(img.Layers))
-	check(t, err)
+	fatal.If(t, err)
 	defer tree.Close()
-	got := fmt.Sprintf("%s %s %s", must(fs.ReadFile(tree, "a")), must(fs.ReadFile(tree, "b")), img.Config.Config.Env)
+	got := fmt.Sprintf("%s %s %s", fatal.Must(fs.ReadFile(tree, "a")), fatal.Must(fs.ReadFile(tree, "b")), img.Config.Config.Env)
 	if got != "lower upper [K=v]" || digest.Digest(img.Digest).Validate() != nil || img.Layers[0].DiffID != img.Layers[2].DiffID {
 		t.Errorf("%s has %q and digest %q", name, got, img.Digest)
 	}
@@ -90,7 +77,7 @@ func TestReadsWhatSkopeoWrites(t *testing.T) {
 	skopeo(t, source, "oci-archive:"+dir+"/oci.tar:v1")
 	skopeo(t, source, "docker-archive:"+dir+"/docker.tar:example/kit:v1")
 	skopeo(t, "--dest-compress-format=zstd", "docker-archive:"+dir+"/docker.tar", "oci:"+dir+"/zstd:v1")
-	check(t, os.WriteFile(dir+"/docker.tgz", gzipped(must(os.ReadFile(dir+"/docker.tar"))), 0o644))
+	fatal.If(t, os.WriteFile(dir+"/docker.tgz", gzipped(fatal.Must(os.ReadFile(dir+"/docker.tar"))), 0o644))
 	for _, name := range []string{
 		"oci-archive:oci.tar", "oci-archive:oci.tar:v1", "oci:zstd", "oci:" + dir + "/zstd:v1", "docker-archive:docker.tar",
 		"docker-archive:docker.tar:example/kit:v1", "docker-archive:docker.tar:@0", "docker-archive:docker.tgz",
@@ -106,7 +93,7 @@ func TestSkopeoReadsWhatWeWrite(t *testing.T) {
 	img, dir := expectSample(t, sample(t), image.Options{}), t.TempDir()
 	for i, dest := range []string{"oci:%s/new/layout:v1", "oci-archive:%s/oci.tar", "docker-archive:%s/docker.tar:kit:v1", "docker-archive:%s/bare.tar"} {
 		dest = fmt.Sprintf(dest, dir)
-		if got := must(image.Write(t.Context(), dest, img)); got != img.Digest || expectSample(t, dest, image.Options{}).Digest != got {
+		if got := fatal.Must(image.Write(t.Context(), dest, img)); got != img.Digest || expectSample(t, dest, image.Options{}).Digest != got {
 			t.Errorf("%s has another digest", dest)
 		}
 		copied := fmt.Sprintf("oci:%s/copy:%d", dir, i)
@@ -118,11 +105,11 @@ func TestSkopeoReadsWhatWeWrite(t *testing.T) {
 func TestLayoutKeepsItsOtherTags(t *testing.T) {
 	name := sample(t)
 	layout := strings.TrimSuffix(name, ":latest")
-	empty := must(image.Open(t.Context(), "scratch", image.Options{}))
-	must(image.Write(t.Context(), layout+":other", expectSample(t, layout, image.Options{})))
-	must(image.Write(t.Context(), layout+":other", empty))
+	empty := fatal.Must(image.Open(t.Context(), "scratch", image.Options{}))
+	fatal.Must(image.Write(t.Context(), layout+":other", expectSample(t, layout, image.Options{})))
+	fatal.Must(image.Write(t.Context(), layout+":other", empty))
 	expectSample(t, name, image.Options{})
-	if got := must(image.Open(t.Context(), layout+":other", image.Options{})); got.Digest != empty.Digest || len(got.Layers) != 0 {
+	if got := fatal.Must(image.Open(t.Context(), layout+":other", image.Options{})); got.Digest != empty.Digest || len(got.Layers) != 0 {
 		t.Errorf("the tag names %+v", got)
 	}
 	_, err := image.Open(t.Context(), layout, image.Options{})
@@ -134,7 +121,7 @@ func TestWriteFollowsAChangedConfig(t *testing.T) {
 	img.RawConfig = bytes.Replace(img.RawConfig, []byte("{"), []byte(`{"docker_version":"1",`), 1)
 	for _, user := range []string{"", "changed"} {
 		img.Config.Config.User = user
-		must(image.Write(t.Context(), dest, img))
+		fatal.Must(image.Write(t.Context(), dest, img))
 		got := expectSample(t, dest, image.Options{})
 		if got.Config.Config.User != user || user == "" && !bytes.Equal(got.RawConfig, img.RawConfig) {
 			t.Errorf("the configuration is %s", got.RawConfig)
@@ -147,9 +134,9 @@ func foreignArch() string {
 }
 
 func addBlob(t *testing.T, dir, mediaType string, v any) ocispec.Descriptor {
-	data := must(json.Marshal(v))
+	data := fatal.Must(json.Marshal(v))
 	desc := ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(data), Size: int64(len(data))}
-	check(t, os.WriteFile(filepath.Join(dir, "blobs/sha256", desc.Digest.Encoded()), data, 0o644))
+	fatal.If(t, os.WriteFile(filepath.Join(dir, "blobs/sha256", desc.Digest.Encoded()), data, 0o644))
 	return desc
 }
 
@@ -165,27 +152,27 @@ func multiPlatform(t *testing.T) string {
 	for i, platform := range []ocispec.Platform{
 		{OS: "linux", Architecture: runtime.GOARCH, Variant: "v9"}, {OS: "unknown", Architecture: "unknown"}, {OS: "linux", Architecture: foreignArch()},
 	} {
-		must(image.Write(t.Context(), fmt.Sprintf("oci:%s:%d", dir, i), must(image.New(ocispec.Image{Platform: platform}, nil))))
+		fatal.Must(image.Write(t.Context(), fmt.Sprintf("oci:%s:%d", dir, i), fatal.Must(image.New(ocispec.Image{Platform: platform}, nil))))
 	}
 	var index ocispec.Index
-	check(t, json.Unmarshal(must(os.ReadFile(dir+"/index.json")), &index))
+	fatal.If(t, json.Unmarshal(fatal.Must(os.ReadFile(dir+"/index.json")), &index))
 	all := addBlob(t, dir, ocispec.MediaTypeImageIndex, indexOf(append(index.Manifests[1:], index.Manifests[0])...))
 	all.Annotations = map[string]string{ocispec.AnnotationRefName: "latest"}
-	check(t, os.WriteFile(dir+"/index.json", must(json.Marshal(indexOf(all))), 0o644))
+	fatal.If(t, os.WriteFile(dir+"/index.json", fatal.Must(json.Marshal(indexOf(all))), 0o644))
 	return name
 }
 
 func TestPlatforms(t *testing.T) {
 	multi := multiPlatform(t)
 	expectSample(t, multi, image.Options{})
-	if got := must(image.Open(t.Context(), multi, image.Options{Arch: foreignArch()})); got.Config.Architecture != foreignArch() {
+	if got := fatal.Must(image.Open(t.Context(), multi, image.Options{Arch: foreignArch()})); got.Config.Architecture != foreignArch() {
 		t.Errorf("picked %s", got.Config.Architecture)
 	}
 	_, err := image.Open(t.Context(), multi, image.Options{Arch: "riscv64"})
 	wantError(t, err, "it is for linux/amd64, linux/arm64, and the guest is linux/riscv64")
 
 	foreign, archive := testimage.Layout(t, testimage.Options{Arch: foreignArch()}), "docker-archive:"+t.TempDir()+"/a.tar"
-	must(image.Write(t.Context(), archive, must(image.Open(t.Context(), foreign, image.Options{Arch: foreignArch()}))))
+	fatal.Must(image.Write(t.Context(), archive, fatal.Must(image.Open(t.Context(), foreign, image.Options{Arch: foreignArch()}))))
 	for _, name := range []string{foreign, archive} {
 		_, err := image.Open(t.Context(), name, image.Options{})
 		if wantError(t, err, "linux/amd64", "linux/arm64"); !errors.Is(err, image.ErrPlatform) {
@@ -201,9 +188,9 @@ func TestDamagedBlobs(t *testing.T) {
 		"longer":    func(b []byte) []byte { return append(b, make([]byte, 512)...) },
 	} {
 		source := sample(t)
-		for _, blob := range must(filepath.Glob(layoutDir(source) + "/blobs/sha256/*")) {
-			whole := must(os.ReadFile(blob))
-			check(t, os.WriteFile(blob, damage(bytes.Clone(whole)), 0o644))
+		for _, blob := range fatal.Must(filepath.Glob(layoutDir(source) + "/blobs/sha256/*")) {
+			whole := fatal.Must(os.ReadFile(blob))
+			fatal.If(t, os.WriteFile(blob, damage(bytes.Clone(whole)), 0o644))
 			img, err := image.Open(t.Context(), source, image.Options{})
 			if err == nil {
 				_, err = rootfs.Write(t.Context(), t.TempDir()+"/fs", rootfs.Layers(img.Layers), rootfs.Options{})
@@ -211,7 +198,7 @@ func TestDamagedBlobs(t *testing.T) {
 			if wantError(t, err, filepath.Base(blob)); !errors.Is(err, image.ErrCorrupt) {
 				t.Errorf("%s: %v is not ErrCorrupt", name, err)
 			}
-			check(t, os.WriteFile(blob, whole, 0o644))
+			fatal.If(t, os.WriteFile(blob, whole, 0o644))
 		}
 	}
 }
@@ -219,8 +206,8 @@ func TestDamagedBlobs(t *testing.T) {
 func TestMistakesNameTheFix(t *testing.T) {
 	name := sample(t)
 	dir := layoutDir(name)
-	must(image.Write(t.Context(), "oci-archive:"+dir+"/oci.tar", expectSample(t, name, image.Options{})))
-	check(t, os.WriteFile(dir+"/plain.tar", testimage.Tar(t, testimage.File("f", "")), 0o644))
+	fatal.Must(image.Write(t.Context(), "oci-archive:"+dir+"/oci.tar", expectSample(t, name, image.Options{})))
+	fatal.If(t, os.WriteFile(dir+"/plain.tar", testimage.Tar(t, testimage.File("f", "")), 0o644))
 	for name, want := range map[string]string{
 		"oci:":                               "write oci:PATH",
 		"oci:" + dir + ":v2":                 `no tag "v2", only "latest"`,
@@ -258,7 +245,7 @@ func FuzzArchive(f *testing.F) {
 			members = append(members, testimage.File(blob, content), testimage.Symlink(name, blob))
 		}
 		path := t.TempDir() + "/a.tar"
-		check(t, os.WriteFile(path, testimage.Tar(t, members...), 0o644))
+		fatal.If(t, os.WriteFile(path, testimage.Tar(t, members...), 0o644))
 		for _, transport := range []string{"oci-archive:", "docker-archive:"} {
 			img, err := image.Open(t.Context(), transport+path, image.Options{})
 			if err != nil {

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/image"
@@ -21,7 +22,7 @@ func TestRegistry(t *testing.T) {
 	proxy := testserver.Proxy(t, server.URL)
 	local := expectSample(t, sample(t), image.Options{})
 	name := proxy.Host + "/team/kit:v1"
-	must(image.Write(t.Context(), name, local))
+	fatal.Must(image.Write(t.Context(), name, local))
 	options := func() image.Options {
 		return image.Options{CacheDir: t.TempDir(), Registry: registry.Options{Attempts: 4, RetryDelay: time.Millisecond}}
 	}
@@ -36,7 +37,7 @@ func TestRegistry(t *testing.T) {
 	t.Run("a blob is downloaded once", func(t *testing.T) {
 		opts := options()
 		proxy.Traffic()
-		if got := must(image.Open(t.Context(), name, opts)).Digest; got != local.Digest || proxy.Traffic().Requests != 2 {
+		if got := fatal.Must(image.Open(t.Context(), name, opts)).Digest; got != local.Digest || proxy.Traffic().Requests != 2 {
 			t.Errorf("digest %s, or more was fetched than the manifest and the configuration", got)
 		}
 		for _, c := range []struct {
@@ -53,8 +54,8 @@ func TestRegistry(t *testing.T) {
 	t.Run("a damaged cache heals", func(t *testing.T) {
 		opts := options()
 		layer := expectSample(t, name, opts).Layers[0]
-		check(t, os.WriteFile(filepath.Join(opts.CacheDir, "blobs/sha256", layer.Digest.Encoded()), make([]byte, layer.Size), 0o644))
-		r := must(layer.Open())
+		fatal.If(t, os.WriteFile(filepath.Join(opts.CacheDir, "blobs/sha256", layer.Digest.Encoded()), make([]byte, layer.Size), 0o644))
+		r := fatal.Must(layer.Open())
 		defer r.Close()
 		if _, err := io.ReadAll(r); !errors.Is(err, image.ErrCorrupt) {
 			t.Errorf("got %v", err)
@@ -64,11 +65,11 @@ func TestRegistry(t *testing.T) {
 
 	t.Run("old blobs are collected", func(t *testing.T) {
 		opts := options()
-		must(image.Open(t.Context(), name, opts))
+		fatal.Must(image.Open(t.Context(), name, opts))
 		old := filepath.Join(opts.CacheDir, "blobs/sha256/old")
-		check(t, errors.Join(os.WriteFile(old, nil, 0o644), os.Chtimes(old, time.Time{}, time.Now().AddDate(0, -2, 0))))
+		fatal.If(t, errors.Join(os.WriteFile(old, nil, 0o644), os.Chtimes(old, time.Time{}, time.Now().AddDate(0, -2, 0))))
 		expectSample(t, name, opts)
-		if left := must(filepath.Glob(filepath.Dir(old) + "/*")); len(left) != 4 {
+		if left := fatal.Must(filepath.Glob(filepath.Dir(old) + "/*")); len(left) != 4 {
 			t.Errorf("the cache has %q", left)
 		}
 	})

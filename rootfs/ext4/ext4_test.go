@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
@@ -25,15 +26,8 @@ type children = map[string]*ext4.Node
 
 func dir(c children) *ext4.Node { return &ext4.Node{Mode: fs.ModeDir | 0o755, Children: c} }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func file(w *ext4.Writer, data []byte) *ext4.Node {
-	return &ext4.Node{Mode: 0o644, Content: must(w.Store(bytes.NewReader(data), int64(len(data))))}
+	return &ext4.Node{Mode: 0o644, Content: fatal.Must(w.Store(bytes.NewReader(data), int64(len(data))))}
 }
 
 func random(n int) []byte {
@@ -43,9 +37,9 @@ func random(n int) []byte {
 }
 
 func newWriter(t *testing.T, opts ext4.Options) (*ext4.Writer, string) {
-	f := must(os.Create(filepath.Join(t.TempDir(), "fs")))
+	f := fatal.Must(os.Create(filepath.Join(t.TempDir(), "fs")))
 	t.Cleanup(func() { f.Close() })
-	return must(ext4.NewWriter(f, opts)), f.Name()
+	return fatal.Must(ext4.NewWriter(f, opts)), f.Name()
 }
 
 // write returns a filesystem that has passed e2fsck and, if it is read-only, checkReopen.
@@ -53,7 +47,7 @@ func write(t *testing.T, opts ext4.Options, build func(*ext4.Writer) children) s
 	t.Helper()
 	w, path := newWriter(t, opts)
 	size, err := w.Finish(dir(build(w)))
-	if err != nil || size != must(os.Stat(path)).Size() {
+	if err != nil || size != fatal.Must(os.Stat(path)).Size() {
 		t.Fatalf("Finish = %d, %v", size, err)
 	}
 	testimage.Fsck(t, path)
@@ -76,14 +70,14 @@ func expect(t *testing.T, path, command string, patterns ...string) {
 
 func statistic(t *testing.T, path, name string) int64 {
 	match := regexp.MustCompile(`(?m)^` + name + `: +(\d+)`).FindStringSubmatch(testimage.Debugfs(t, path, "stats -h"))
-	return must(strconv.ParseInt(match[1], 10, 64))
+	return fatal.Must(strconv.ParseInt(match[1], 10, 64))
 }
 
 func occupied(path string) (total int64) {
-	f := must(os.Open(path))
+	f := fatal.Must(os.Open(path))
 	defer f.Close()
 	for r, err := range sparse.Data(f) {
-		total += must(r, err).Length
+		total += fatal.Must(r, err).Length
 	}
 	return total
 }
@@ -102,11 +96,11 @@ func TestEmpty(t *testing.T) {
 				if strings.Contains(stats, "has_journal") != journal || !strings.Contains(stats, "ext_attr") {
 					t.Errorf("features:\n%s", stats)
 				}
-				if got := must(os.Stat(path)).Size(); got < size || got >= size+4096 {
+				if got := fatal.Must(os.Stat(path)).Size(); got < size || got >= size+4096 {
 					t.Errorf("the file has %d bytes", got)
 				}
 				// A guest would fill the inode table of any other group with zeros.
-				groups := string(must(exec.Command(testimage.Tool(t, "dumpe2fs"), path).Output()))
+				groups := string(fatal.Must(exec.Command(testimage.Tool(t, "dumpe2fs"), path).Output()))
 				if strings.Count(groups, "ITABLE_ZEROED") != strings.Count(groups, "\nGroup ") {
 					t.Errorf("a group is left for the guest to initialise:\n%.3000s", groups)
 				}
@@ -165,7 +159,7 @@ func TestContents(t *testing.T) {
 		files := children{}
 		for name, data := range want {
 			files[name] = file(w, data)
-			if !bytes.Equal(must(io.ReadAll(must(w.Open(files[name].Content)))), data) {
+			if !bytes.Equal(fatal.Must(io.ReadAll(fatal.Must(w.Open(files[name].Content)))), data) {
 				t.Errorf("%s reads back wrong before Finish", name)
 			}
 		}
@@ -178,7 +172,7 @@ func TestContents(t *testing.T) {
 	}
 	expect(t, path, "stat /zeros", "Blockcount: 0 ")
 	expect(t, path, "stat /striped", "ETB1")
-	if at := bytes.Index(must(os.ReadFile(path)), want["more"][:64]); at%4096 != 0 {
+	if at := bytes.Index(fatal.Must(os.ReadFile(path)), want["more"][:64]); at%4096 != 0 {
 		t.Errorf("a file starts at %d", at)
 	}
 }
@@ -196,7 +190,7 @@ func (f filler) Read(p []byte) (int, error) {
 
 func TestFileLongerThanOneExtent(t *testing.T) {
 	path := write(t, ext4.Options{}, func(w *ext4.Writer) children {
-		return children{"f": {Mode: 0o644, Content: must(w.Store(filler(1), 129<<20))}}
+		return children{"f": {Mode: 0o644, Content: fatal.Must(w.Store(filler(1), 129<<20))}}
 	})
 	expect(t, path, "stat /f", `\(0-32767\):\d+-\d+, \(32768-33023\)`)
 }
@@ -211,7 +205,7 @@ func TestDiscardedContentLeavesNothing(t *testing.T) {
 		}
 		return children{"kept": kept, "new": file(w, random(900<<10))}
 	})
-	if data := must(os.ReadFile(path)); bytes.Contains(data, []byte("hunter2")) || len(data) > 1200<<10 {
+	if data := fatal.Must(os.ReadFile(path)); bytes.Contains(data, []byte("hunter2")) || len(data) > 1200<<10 {
 		t.Errorf("its bytes or its space are still there: the filesystem has %d bytes", len(data))
 	}
 }
@@ -238,7 +232,7 @@ func TestLargeDirectories(t *testing.T) {
 			if c.count < 10_000 {
 				expect(t, path, "htree /d", "Indirect levels: "+c.levels)
 			}
-			if size := must(os.Stat(path)).Size(); size > 1<<20+int64(c.count)*600 {
+			if size := fatal.Must(os.Stat(path)).Size(); size > 1<<20+int64(c.count)*600 {
 				t.Errorf("%d empty files take %d bytes", c.count, size)
 			}
 		})
@@ -251,7 +245,7 @@ func TestDates(t *testing.T) {
 		"2200-05-06T07:08:09.000000005Z": ":0000001[0-9] .* May 6 07:08:09 2200", "1800-01-01T00:00:00Z": " 1901",
 	} {
 		path := write(t, ext4.Options{}, func(*ext4.Writer) children {
-			return children{"f": {ModTime: must(time.Parse(time.RFC3339, date))}}
+			return children{"f": {ModTime: fatal.Must(time.Parse(time.RFC3339, date))}}
 		})
 		expect(t, path, "stat /f", "mtime: [^m]*"+want)
 	}

@@ -9,17 +9,18 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/rootfs/ext4"
 )
 
 // checkReopen expects that reopening a filesystem and finishing it changes nothing.
 func checkReopen(t *testing.T, path string) {
 	t.Helper()
-	f := must(os.OpenFile(path, os.O_RDWR, 0))
+	f := fatal.Must(os.OpenFile(path, os.O_RDWR, 0))
 	defer f.Close()
 	sum := func() []byte {
 		h := sha256.New()
-		must(io.Copy(h, io.NewSectionReader(f, 0, ext4.MaxSize)))
+		fatal.Must(io.Copy(h, io.NewSectionReader(f, 0, ext4.MaxSize)))
 		return h.Sum(nil)
 	}
 	before := sum()
@@ -39,8 +40,8 @@ func TestReopenSurvivesDamage(t *testing.T) {
 		link := &ext4.Node{Mode: fs.ModeSymlink | 0o777, Target: strings.Repeat("t", 100)}
 		return children{"d": dir(children{"striped": striped}), "link": link}
 	})
-	good := must(os.ReadFile(path))
-	f := must(os.OpenFile(path, os.O_RDWR, 0))
+	good := fatal.Must(os.ReadFile(path))
+	f := fatal.Must(os.OpenFile(path, os.O_RDWR, 0))
 	defer f.Close()
 	refused := 0
 	for at, b := range good {
@@ -48,12 +49,12 @@ func TestReopenSurvivesDamage(t *testing.T) {
 			continue
 		}
 		for _, damaged := range []byte{0, 2, 0xff} {
-			must(f.WriteAt([]byte{damaged}, int64(at)))
+			fatal.Must(f.WriteAt([]byte{damaged}, int64(at)))
 			if _, _, err := ext4.Reopen(f); err != nil {
 				refused++
-				must(f.WriteAt([]byte{b}, int64(at)))
+				fatal.Must(f.WriteAt([]byte{b}, int64(at)))
 			} else {
-				must(f.WriteAt(good, 0))
+				fatal.Must(f.WriteAt(good, 0))
 			}
 		}
 	}

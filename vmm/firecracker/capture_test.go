@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/firecracker"
 	"github.com/sbxkit/sbxkit/vmm/internal/vmmtest"
@@ -29,18 +30,18 @@ func TestEveryCaptureIsWhole(t *testing.T) {
 		for n := 1; n <= 5; n++ {
 			want = append(want, vmm.Range{Offset: int64(2 * n * 4096), Length: 4096})
 			pages := filepath.Join(t.TempDir(), "pages")
-			must(t, vm.Freeze(t.Context()))
+			fatal.If(t, vm.Freeze(t.Context()))
 			changes, err := vm.Save(t.Context(), pages, pages+".state")
 			channel, thawErr := vm.Thaw(t.Context())
-			must(t, thawErr)
+			fatal.If(t, thawErr)
 			channel.Close()
 			if quirk == "loses" && n == 2 {
 				refused(t, err, "sync_all")
 				continue
 			}
-			if must(t, err); n >= 4 { // the earlier ones are given up
+			if fatal.If(t, err); n >= 4 { // the earlier ones are given up
 				got, err := changes(t.Context())
-				must(t, err)
+				fatal.If(t, err)
 				data, _ := os.ReadFile(pages)
 				for i, r := range want {
 					if !slices.Equal(got, want) || bytes.Count(data[r.Offset:r.End()], []byte{byte(i + 1)}) != 4096 {
@@ -48,7 +49,7 @@ func TestEveryCaptureIsWhole(t *testing.T) {
 					}
 				}
 			}
-			must(t, os.Remove(pages))
+			fatal.If(t, os.Remove(pages))
 		}
 		if got := strings.Count(g.Stop(), `"Full"`); got != fulls {
 			t.Errorf("a fake that %q was asked for %d Full snapshots", quirk, got)

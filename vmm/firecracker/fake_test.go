@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/firecracker"
 )
@@ -33,21 +34,14 @@ func TestMain(m *testing.M) {
 
 func fakePath(t testing.TB, version, quirk string) string {
 	self, err := os.Executable()
-	must(t, err)
+	fatal.If(t, err)
 	path := filepath.Join(t.TempDir(), "fake_"+version+"_"+quirk)
-	must(t, os.Symlink(self, path))
+	fatal.If(t, os.Symlink(self, path))
 	return path
 }
 
 func fakeDriver(t testing.TB, version, quirk string) vmm.Driver {
 	return firecracker.New(vmm.Info{Name: firecracker.Name, Path: fakePath(t, version, quirk), Version: version})
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // fakeCalls are the calls of Firecracker 1.15: the state that each needs, and its fields.

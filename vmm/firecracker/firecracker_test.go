@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/firecracker"
 	"github.com/sbxkit/sbxkit/vmm/internal/vmmtest"
@@ -16,7 +17,7 @@ import (
 
 func emptyFile(t testing.TB) string {
 	path := filepath.Join(t.TempDir(), "file")
-	must(t, os.WriteFile(path, nil, 0o600))
+	fatal.If(t, os.WriteFile(path, nil, 0o600))
 	return path
 }
 
@@ -30,9 +31,9 @@ func bootSpec(t testing.TB) vmm.Spec {
 func save(t testing.TB, g *vmmtest.Guest) vmm.Spec {
 	spec, dir := bootSpec(t), t.TempDir()
 	spec.Boot, spec.Restore = nil, &vmm.Restore{Memory: filepath.Join(dir, "m"), State: filepath.Join(dir, "s")}
-	must(t, g.Snapshot(t.Context(), spec.Restore.Memory, spec.Restore.State))
+	fatal.If(t, g.Snapshot(t.Context(), spec.Restore.Memory, spec.Restore.State))
 	g.Stop()
-	must(t, os.RemoveAll(g.Spec.Dir))
+	fatal.If(t, os.RemoveAll(g.Spec.Dir))
 	return spec
 }
 
@@ -63,7 +64,7 @@ func TestStrictAPIRefusesNothing(t *testing.T) {
 
 			clone, state := vmmtest.Start(t, driver, spec), emptyFile(t)
 			clone.Expect(`"echo"`, "greeting") // it came in one write with the handshake
-			must(t, clone.Attach(t.Context(), "state", state))
+			fatal.If(t, clone.Attach(t.Context(), "state", state))
 			refused(t, clone.Attach(t.Context(), "state", state), "already holds")
 			refused(t, clone.Snapshot(t.Context(), state+"1", state+"2"), "restored")
 			output := clone.Stop()
@@ -110,7 +111,7 @@ func TestSilentAgentIsABoundedError(t *testing.T) {
 	driver := fakeDriver(t, "1.16.1", "deaf")
 	g := vmmtest.Launch(t, driver, bootSpec(t))
 	vm, err := driver.Connect(t.Context(), g.Spec)
-	must(t, err)
+	fatal.If(t, err)
 	defer vm.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sbxkit/sbxkit/internal/base/home"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/vmm"
 	"github.com/sbxkit/sbxkit/vmm/internal/vmmtest"
@@ -25,7 +26,7 @@ func installed(t testing.TB, jailer string) vmm.Driver {
 	}
 	t.Setenv("SBX_JAILER", jailer)
 	choice, err := platform.Choose(home.Dirs{Cache: t.TempDir()}, "firecracker")
-	must(t, err)
+	fatal.If(t, err)
 	return choice.Driver
 }
 
@@ -36,11 +37,11 @@ func TestLab(t *testing.T) {
 	template := vmmtest.Build(t, jailed)
 
 	var memory syscall.Stat_t
-	must(t, syscall.Stat(template.Spec(t, "scratch").Restore.Memory, &memory))
+	fatal.If(t, syscall.Stat(template.Spec(t, "scratch").Restore.Memory, &memory))
 	if memory.Blocks*512 >= memory.Size || memory.Uid != 0 {
 		t.Errorf("the memory file belongs to %d and holds %d of its %d bytes", memory.Uid, memory.Blocks*512, memory.Size)
 	}
-	must(t, os.Mkdir("/sys/fs/cgroup/sbxkit/abandoned", 0o755))
+	fatal.If(t, os.Mkdir("/sys/fs/cgroup/sbxkit/abandoned", 0o755))
 	t.Run("Confined", func(t *testing.T) { testConfined(t, jailed, template) })
 	t.Run("Jailed", template.Run)
 	t.Run("Unjailed", template.On(unjailed).Run)
@@ -56,7 +57,7 @@ func TestLab(t *testing.T) {
 func read(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	fatal.If(t, err)
 	return strings.TrimSpace(string(text))
 }
 
@@ -72,8 +73,8 @@ func status(t *testing.T, pid int, field string) string {
 func testConfined(t *testing.T, driver vmm.Driver, template vmmtest.Template) {
 	spec := template.Spec(t, "scratch")
 	spec.Dir = t.TempDir()
-	must(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", unix.MS_NODEV|unix.MS_NOEXEC, ""))
-	t.Cleanup(func() { must(t, unix.Unmount(spec.Dir, 0)) })
+	fatal.If(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", unix.MS_NODEV|unix.MS_NOEXEC, ""))
+	t.Cleanup(func() { fatal.If(t, unix.Unmount(spec.Dir, 0)) })
 	g, other := vmmtest.Start(t, driver, spec), vmmtest.Start(t, driver, template.Spec(t, "other"))
 	g.Expect("read /kept", "warm")
 	proc := fmt.Sprintf("/proc/%d/", g.PID)
@@ -113,7 +114,7 @@ func testConfined(t *testing.T, driver vmm.Driver, template vmmtest.Template) {
 
 func atoi(t *testing.T, text string) (n int) {
 	_, err := fmt.Sscan(text, &n)
-	must(t, err)
+	fatal.If(t, err)
 	return n
 }
 
@@ -125,7 +126,7 @@ func checkJailFiles(t *testing.T, proc string, spec vmm.Spec) {
 	}
 	for name, path := range map[string]string{"memory": spec.Restore.Memory, "vmstate": spec.Restore.State, "rootfs.ext4": spec.Drives[0].Path} {
 		inside, err := os.Stat(proc + "root/" + name)
-		must(t, err)
+		fatal.If(t, err)
 		if outside, _ := os.Stat(path); !os.SameFile(inside, outside) {
 			t.Errorf("the jail has a copy of %s", name)
 		}

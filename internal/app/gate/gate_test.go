@@ -21,19 +21,13 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
-func must[T any](result T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return result
-}
-
 func newConfig(t *testing.T) Config {
 	dir := t.TempDir()
-	return Config{Host: must(host.Open(host.Options{Home: dir})), Dirs: must(home.Find(dir)), Listen: "127.0.0.1:0", Log: logging.Discard}
+	return Config{Host: fatal.Must(host.Open(host.Options{Home: dir})), Dirs: fatal.Must(home.Find(dir)), Listen: "127.0.0.1:0", Log: logging.Discard}
 }
 
 func TestBadSettingsAreRefused(t *testing.T) {
@@ -55,7 +49,7 @@ func TestBadSettingsAreRefused(t *testing.T) {
 
 func pemOf(pair tls.Certificate) (cert, key []byte) {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]}),
-		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))})
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: fatal.Must(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))})
 }
 
 func TestARenewedCertificateIsServedOnceItIsWhole(t *testing.T) {
@@ -65,12 +59,12 @@ func TestARenewedCertificateIsServedOnceItIsWhole(t *testing.T) {
 	for i, name := range []string{"old.test", "new.test"} {
 		config, _ := testserver.TLSFor(t, name)
 		cert, key := pemOf(config.Certificates[0])
-		must(0, errors.Join(os.WriteFile(files.cert, cert, 0o600), os.Chtimes(files.cert, time.Time{}, time.Unix(int64(i+1), 0))))
+		fatal.Must(0, errors.Join(os.WriteFile(files.cert, cert, 0o600), os.Chtimes(files.cert, time.Time{}, time.Unix(int64(i+1), 0))))
 		if got, _ := files.load(nil); served != nil && !bytes.Equal(got.Certificate[0], served) {
 			t.Error("a certificate is served before its key has come")
 		}
-		must(0, os.WriteFile(files.key, key, 0o600))
-		if served = must(files.load(nil)).Certificate[0]; !bytes.Equal(served, config.Certificates[0].Certificate[0]) {
+		fatal.Must(0, os.WriteFile(files.key, key, 0o600))
+		if served = fatal.Must(files.load(nil)).Certificate[0]; !bytes.Equal(served, config.Certificates[0].Certificate[0]) {
 			t.Errorf("the certificate of %s is not served", name)
 		}
 	}
@@ -91,8 +85,8 @@ func runInBackground(t *testing.T, config Config) (url string) {
 
 func TestRoutesOfBuildsAndMCPNeedAKey(t *testing.T) {
 	config := newConfig(t)
-	removed := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
-	must(0, Keys(config.Dirs).Remove("a"))
+	removed := fatal.Must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+	fatal.Must(0, Keys(config.Dirs).Remove("a"))
 	url := runInBackground(t, config)
 	for _, route := range []string{
 		"POST /v3/templates", "GET /templates/a/files/" + strings.Repeat("0", 64), "POST /v2/templates/a/builds/b", "GET /templates/a/builds/b/status",
@@ -115,20 +109,20 @@ func TestTLS(t *testing.T) {
 	cert, private := pemOf(lender.TLS.Certificates[0])
 	config.TLSCert = filepath.Join(t.TempDir(), "both.pem")
 	config.TLSKey = config.TLSCert
-	must(0, os.WriteFile(config.TLSCert, append(cert, private...), 0o600))
-	key := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+	fatal.Must(0, os.WriteFile(config.TLSCert, append(cert, private...), 0o600))
+	key := fatal.Must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
 
 	ctx, stop := context.WithCancel(t.Context())
 	listening, ended := make(chan string, 1), make(chan error)
 	config.Listening = func(url string) { listening <- url }
 	go func() { ended <- Run(ctx, config) }()
-	request := must(http.NewRequest(http.MethodGet, <-listening+"/v2/sandboxes", nil))
+	request := fatal.Must(http.NewRequest(http.MethodGet, <-listening+"/v2/sandboxes", nil))
 	request.Header.Set("X-API-Key", key)
 	reply, err := lender.Client().Do(request)
 	if err != nil {
 		t.Fatal(err)
 	}
-	if body := must(io.ReadAll(reply.Body)); string(body) != "[]" || reply.TLS == nil || reply.ProtoMajor != 2 {
+	if body := fatal.Must(io.ReadAll(reply.Body)); string(body) != "[]" || reply.TLS == nil || reply.ProtoMajor != 2 {
 		t.Errorf("got %s over %s", body, reply.Proto)
 	}
 	reply.Body.Close()
@@ -144,7 +138,7 @@ func TestIdleConnectionsMakeWayForNewcomers(t *testing.T) {
 	defer server.Close()
 	var idle []net.Conn
 	for range 2 {
-		idle = append(idle, must(net.Dial("tcp", server.Listener.Addr().String())))
+		idle = append(idle, fatal.Must(net.Dial("tcp", server.Listener.Addr().String())))
 		defer idle[len(idle)-1].Close()
 	}
 	reply, err := server.Client().Get(server.URL)
@@ -159,20 +153,20 @@ func TestIdleConnectionsMakeWayForNewcomers(t *testing.T) {
 
 func TestAGatewayLeavesANodesSandboxesAlone(t *testing.T) {
 	config := newConfig(t)
-	must(0, (&gateway{Config: config}).keepRecordsAs("node"))
+	fatal.Must(0, (&gateway{Config: config}).keepRecordsAs("node"))
 	record := filepath.Join(Dir(config.Dirs), "sandboxes", "a.json")
-	must(0, errors.Join(os.Mkdir(filepath.Dir(record), 0o700), os.WriteFile(record, []byte("{}"), 0o600)))
+	fatal.Must(0, errors.Join(os.Mkdir(filepath.Dir(record), 0o700), os.WriteFile(record, []byte("{}"), 0o600)))
 	if err := Run(t.Context(), config); err == nil || !strings.Contains(err.Error(), "has sandboxes of `sbxgate node`") {
 		t.Errorf("got %v", err)
 	}
-	must(0, os.Remove(record))
-	must(0, (&gateway{Config: config}).keepRecordsAs("serve"))
+	fatal.Must(0, os.Remove(record))
+	fatal.Must(0, (&gateway{Config: config}).keepRecordsAs("serve"))
 }
 
 func TestABuildNeedsRoom(t *testing.T) {
 	config := newConfig(t)
-	config.Host = must(host.Open(host.Options{Home: t.TempDir(), Limits: host.Limits{Memory: 512 << 20}}))
-	key := must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
+	config.Host = fatal.Must(host.Open(host.Options{Home: t.TempDir(), Limits: host.Limits{Memory: 512 << 20}}))
+	key := fatal.Must(Keys(config.Dirs).Add("a", tenant.DefaultLimits))
 	config.Allow = []string{"registry.test"}
 	url := runInBackground(t, config)
 	_, id, _ := strings.Cut(ask(url, "POST /v3/templates", `{"name": "a", "memoryMB": 1024}`, "X-API-Key", key), `"buildID":"`)

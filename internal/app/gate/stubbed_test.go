@@ -21,6 +21,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/service"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/sandbox"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 )
@@ -121,21 +122,21 @@ type stubbed struct {
 func newStubbed(t *testing.T, allow ...string) *stubbed {
 	s := &stubbed{t: t, keys: tenant.Keys{Dir: t.TempDir()}}
 	s.config = service.Config{Node: stubNode{guests: map[string]*stubGuest{}}, Dir: t.TempDir(), Log: logging.Discard}
-	s.owner = must(s.keys.Authenticate(must(s.keys.Add("a", tenant.DefaultLimits))))
+	s.owner = fatal.Must(s.keys.Authenticate(fatal.Must(s.keys.Add("a", tenant.DefaultLimits))))
 	s.restart(allow...)
 	return s
 }
 
 func (s *stubbed) restart(allow ...string) {
 	s.config.Allow = allow
-	s.Service = must(service.Open(s.t.Context(), s.config))
+	s.Service = fatal.Must(service.Open(s.t.Context(), s.config))
 }
 
 func (s *stubbed) create(spec service.Spec) (service.Sandbox, *stubGuest) {
 	if spec.Template == "" {
 		spec.Template = "base"
 	}
-	box := must(s.Create(s.t.Context(), s.owner, spec))
+	box := fatal.Must(s.Create(s.t.Context(), s.owner, spec))
 	return box, box.Guest.(*stubGuest)
 }
 
@@ -153,14 +154,14 @@ func (s *stubbed) inside(box service.Sandbox) func(route, body string, headers .
 // ask returns the status and the body of an answer. headers are names and values in turn.
 func ask(url, route, body string, headers ...string) string {
 	method, path, _ := strings.Cut(route, " ")
-	request := must(http.NewRequest(method, url+path, strings.NewReader(body)))
+	request := fatal.Must(http.NewRequest(method, url+path, strings.NewReader(body)))
 	request.Header.Set("Content-Type", "application/json")
 	for pair := range slices.Chunk(headers, 2) {
 		request.Header.Set(pair[0], pair[1])
 	}
-	reply := must(http.DefaultClient.Do(request)) //nolint:bodyclose // it is, below
+	reply := fatal.Must(http.DefaultClient.Do(request)) //nolint:bodyclose // it is, below
 	defer reply.Body.Close()
-	return fmt.Sprint(reply.StatusCode, " ", string(must(io.ReadAll(reply.Body))))
+	return fmt.Sprint(reply.StatusCode, " ", string(fatal.Must(io.ReadAll(reply.Body))))
 }
 
 func TestNoSandboxKeepsAnEarlierCeiling(t *testing.T) {
@@ -192,15 +193,15 @@ func TestAllThatATenantKeepsIsCounted(t *testing.T) {
 	fits := func(more int64) bool { return s.CheckStored(s.owner, more) == nil }
 	box, guest := s.create(service.Spec{})
 	guest.snapshot = sandbox.Snapshot{Stored: 10, Uploaded: 1000}
-	snapshot := must(s.Snapshot(ctx, s.owner, box.ID, ""))
+	snapshot := fatal.Must(s.Snapshot(ctx, s.owner, box.ID, ""))
 	if !fits(500) || fits(501) {
 		t.Error("a snapshot does not count as what was copied for it")
 	}
 	for range 2 {
 		box, _ = s.create(service.Spec{Template: snapshot.ID})
-		must(0, s.Pause(ctx, s.owner, box.ID, false))
+		fatal.Must(0, s.Pause(ctx, s.owner, box.ID, false))
 	}
-	must(0, s.RemoveTemplate(ctx, s.owner, snapshot.ID))
+	fatal.Must(0, s.RemoveTemplate(ctx, s.owner, snapshot.ID))
 	if !fits(498) || fits(499) {
 		t.Error("a deleted template that paused sandboxes hold does not count once")
 	}

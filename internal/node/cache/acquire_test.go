@@ -12,6 +12,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 	"github.com/sbxkit/sbxkit/registry/sign"
@@ -41,7 +42,7 @@ func TestCachedTagNeedsNoStoreUntilRefreshed(t *testing.T) {
 		}
 	}
 
-	check(os.RemoveAll(storeDir(ref)))
+	fatal.Check(os.RemoveAll(storeDir(ref)))
 	if err := n.failure(ref, cache.Options{Refresh: true}); !errors.Is(err, registry.ErrNotFound) {
 		t.Errorf("got %v", err)
 	}
@@ -53,7 +54,7 @@ func TestCachedTagNeedsNoStoreUntilRefreshed(t *testing.T) {
 }
 
 func TestLocalTagFollowsTheStoreAndAdoptNeedsNoPull(t *testing.T) {
-	n, ref := newNode(t), must(registry.ParseRef("test:latest"))
+	n, ref := newNode(t), fatal.Must(registry.ParseRef("test:latest"))
 	var builds []*snapshottest.Template
 	for seed := range uint64(3) {
 		tpl := snapshottest.New(t, snapshottest.Options{Seed: seed})
@@ -61,7 +62,7 @@ func TestLocalTagFollowsTheStoreAndAdoptNeedsNoPull(t *testing.T) {
 		publishWith(t, registry.Options{LocalDir: n.dirs.Store()}, ref, tpl)
 		adopted := seed > 0
 		if adopted {
-			check(n.Adopt(t.Context(), ref, tpl.Manifest, tpl.Bundle))
+			fatal.Check(n.Adopt(t.Context(), ref, tpl.Manifest, tpl.Bundle))
 		}
 		if l := n.get(ref, cache.Options{}, tpl); l.Cached != adopted {
 			t.Errorf("build %d: %+v", seed, l)
@@ -78,7 +79,7 @@ func TestConcurrentPullsDownloadOnce(t *testing.T) {
 	n := newNode(t)
 	var pulls sync.WaitGroup
 	for range 6 {
-		pulls.Go(func() { must(n.Acquire(t.Context(), ref, cache.Options{})).Close() })
+		pulls.Go(func() { fatal.Must(n.Acquire(t.Context(), ref, cache.Options{})).Close() })
 	}
 	pulls.Wait()
 	n.get(ref, cache.Options{}, tpl)
@@ -99,7 +100,7 @@ func TestNewVersionFetchesOnlyWhatIsNewAndSharesFiles(t *testing.T) {
 	if got := proxy.Traffic().BytesDown; got > next.Stats.New*102/100 || next.Stats.New > old.Stats.New/2 {
 		t.Errorf("pulled %d bytes for a push of %d", got, next.Stats.New)
 	}
-	if !os.SameFile(must(os.Stat(first.Bundle.Rootfs)), must(os.Stat(second.Bundle.Rootfs))) {
+	if !os.SameFile(fatal.Must(os.Stat(first.Bundle.Rootfs)), fatal.Must(os.Stat(second.Bundle.Rootfs))) {
 		t.Error("the rootfs is not shared")
 	}
 }
@@ -123,13 +124,13 @@ func TestChangedFilesAreRefusedByDigestAndPulledAgain(t *testing.T) {
 	for name, damage := range map[string]func(b snapshotfmt.Bundle){
 		"a write": func(b snapshotfmt.Bundle) { scribble(b.Memory, 5, false) },
 		"another build's disk": func(b snapshotfmt.Bundle) {
-			check(errors.Join(os.Remove(b.Scratch), os.Link(other.Bundle.Scratch, b.Scratch)))
+			fatal.Check(errors.Join(os.Remove(b.Scratch), os.Link(other.Bundle.Scratch, b.Scratch)))
 		},
-		"a missing file": func(b snapshotfmt.Bundle) { check(os.Remove(b.VMState)) },
+		"a missing file": func(b snapshotfmt.Bundle) { fatal.Check(os.Remove(b.VMState)) },
 		"writes lost in a reboot": func(b snapshotfmt.Bundle) {
 			scribble(b.Memory, 5, true)
 			path := filepath.Join(filepath.Dir(b.Memory), "whole.json")
-			check(os.WriteFile(path, regexp.MustCompile(`"boot `).ReplaceAll(must(os.ReadFile(path)), []byte(`"boot before`)), 0o600))
+			fatal.Check(os.WriteFile(path, regexp.MustCompile(`"boot `).ReplaceAll(fatal.Must(os.ReadFile(path)), []byte(`"boot before`)), 0o600))
 		},
 	} {
 		n, log := newNode(t), ""
@@ -142,7 +143,7 @@ func TestChangedFilesAreRefusedByDigestAndPulledAgain(t *testing.T) {
 }
 
 func TestKeysHoldCachedOrNot(t *testing.T) {
-	ours, theirs := must(sign.GenerateKey()), must(sign.GenerateKey())
+	ours, theirs := fatal.Must(sign.GenerateKey()), fatal.Must(sign.GenerateKey())
 	trusting := cache.Options{Keys: sign.Keys{ours.Public()}}
 	tpl := snapshottest.New(t, snapshottest.Options{})
 	requireRefusal := func(n *node, ref registry.Ref, opts cache.Options) {
@@ -155,7 +156,7 @@ func TestKeysHoldCachedOrNot(t *testing.T) {
 	n, ref := newNode(t), dirRef(t, "test:latest")
 	publish(t, ref, tpl, theirs)
 	requireRefusal(n, ref, trusting)
-	if len(must(n.List())) > 0 {
+	if len(fatal.Must(n.List())) > 0 {
 		t.Error("an untrusted template left an entry")
 	}
 	n.get(ref, cache.Options{}, tpl)
@@ -166,14 +167,14 @@ func TestKeysHoldCachedOrNot(t *testing.T) {
 	if l := n.get(ref, trusting, tpl); !l.Cached {
 		t.Error("a signature made it download again")
 	}
-	check(os.RemoveAll(storeDir(ref)))
+	fatal.Check(os.RemoveAll(storeDir(ref)))
 	n.get(ref, trusting, tpl)
-	requireRefusal(n, ref, cache.Options{Keys: sign.Keys{must(sign.GenerateKey()).Public()}})
+	requireRefusal(n, ref, cache.Options{Keys: sign.Keys{fatal.Must(sign.GenerateKey()).Public()}})
 	requireRefusal(n, dirRef(t, "renamed:latest").WithDigest(tpl.Digest), trusting)
 }
 
 func TestSignedTemplateTakesNothingFromAnUnsignedOne(t *testing.T) {
-	key, n, ref := must(sign.GenerateKey()), newNode(t), dirRef(t, "test:latest")
+	key, n, ref := fatal.Must(sign.GenerateKey()), newNode(t), dirRef(t, "test:latest")
 	old := snapshottest.New(t, snapshottest.Options{})
 	next := snapshottest.New(t, snapshottest.Options{Seed: 1, Base: old})
 	publish(t, ref, old)

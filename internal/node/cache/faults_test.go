@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
@@ -63,13 +64,13 @@ func TestKillInMidPull(t *testing.T) {
 	u := newUpgrade(t, dir)
 	u.proxy.SetFaults(onLargestPack(u.next, testserver.StallBody))
 	puller := reexec.Command(pullerName, dir, u.ref.String())
-	progress := bufio.NewScanner(must(puller.StdoutPipe()))
-	check(puller.Start())
+	progress := bufio.NewScanner(fatal.Must(puller.StdoutPipe()))
+	fatal.Check(puller.Start())
 	var arrived int64
 	for arrived < 3<<20 && progress.Scan() {
-		arrived = must(strconv.ParseInt(progress.Text(), 10, 64))
+		arrived = fatal.Must(strconv.ParseInt(progress.Text(), 10, 64))
 	}
-	check(puller.Process.Kill())
+	fatal.Check(puller.Process.Kill())
 	if puller.Wait() == nil || arrived < 3<<20 {
 		t.Fatalf("the puller ended by itself after %d bytes", arrived)
 	}
@@ -106,7 +107,7 @@ func TestFullDiskInMidPull(t *testing.T) {
 		t.Errorf("got %v after %d bytes", err, arrived)
 	}
 	u.get(u.ref, cache.Options{}, u.old) // with the disk still full
-	check(os.Remove(ballast))
+	fatal.Check(os.Remove(ballast))
 	u.requireRecovery(arrived)
 }
 
@@ -143,7 +144,7 @@ func TestMirrorServesAndABadOneIsPassedOver(t *testing.T) {
 
 func TestPullsFromS3AndThroughExpiringTokens(t *testing.T) {
 	tpl := snapshottest.New(t, snapshottest.Options{})
-	s3 := must(registry.ParseRef(testserver.S3(t).Ref("test:latest")))
+	s3 := fatal.Must(registry.ParseRef(testserver.S3(t).Ref("test:latest")))
 	publish(t, s3, tpl)
 	newNode(t).get(s3, cache.Options{}, tpl)
 

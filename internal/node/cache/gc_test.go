@@ -12,6 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -46,20 +47,20 @@ func TestSizeCapEvictsTheLeastRecentlyUsedButNotRunningOrWanted(t *testing.T) {
 	for _, i := range []int{1, 2, 3, 2} {
 		n.get(refs[i], cache.Options{}, templates[i])
 	}
-	check(n.Want([]digest.Digest{templates[1].Digest}, logging.New(t.Logf)))
+	fatal.Check(n.Want([]digest.Digest{templates[1].Digest}, logging.New(t.Logf)))
 	n.get(refs[4], cache.Options{}, templates[4])
 	n.requireKept(templates, "0124")
 
-	planned := must(n.GC(cache.GCOptions{All: true, DryRun: true}))
+	planned := fatal.Must(n.GC(cache.GCOptions{All: true, DryRun: true}))
 	n.requireKept(templates, "0124")
-	if done := must(n.GC(cache.GCOptions{All: true})); len(done.Removed) != 2 || done.Freed != planned.Freed || done.Freed < 3<<20 {
+	if done := fatal.Must(n.GC(cache.GCOptions{All: true})); len(done.Removed) != 2 || done.Freed != planned.Freed || done.Freed < 3<<20 {
 		t.Errorf("removed %+v; the dry run said %+v", done, planned)
 	}
 	n.requireKept(templates, "01")
 	snapshottest.RequireSameFiles(t, &running.Bundle, templates[0].Bundle)
 
 	running.Close()
-	must(n.GC(cache.GCOptions{MaxSize: 1}))
+	fatal.Must(n.GC(cache.GCOptions{MaxSize: 1}))
 	n.requireKept(templates, "1")
 	n.get(refs[0], cache.Options{}, templates[0])
 }
@@ -71,10 +72,10 @@ func TestGCRemovesSupersededVersionsAndAbandonedPulls(t *testing.T) {
 	publish(t, refs[0], templates[1])
 	n.get(refs[0], cache.Options{Refresh: true}, templates[1])
 	partial := filepath.Dir(n.get(refs[2], cache.Options{}, templates[2]).Bundle.Memory)
-	check(os.Remove(filepath.Join(partial, "whole.json")))
+	fatal.Check(os.Remove(filepath.Join(partial, "whole.json")))
 
 	for _, want := range []int{0, 2} {
-		if got := must(n.GC(cache.GCOptions{})).Removed; len(got) != 1 || got[0].Digest != templates[want].Digest {
+		if got := fatal.Must(n.GC(cache.GCOptions{})).Removed; len(got) != 1 || got[0].Digest != templates[want].Digest {
 			t.Fatalf("removed %+v, want template %d", got, want)
 		}
 		_ = os.Chtimes(filepath.Join(partial, "manifest.json"), time.Time{}, time.Now().Add(-25*time.Hour))
@@ -87,8 +88,8 @@ func TestVerifyFindsSilentDamageOffline(t *testing.T) {
 	n := newNode(t)
 	n.get(refs[0], cache.Options{}, templates[0])
 	scribble(n.get(refs[1], cache.Options{}, templates[1]).Bundle.Rootfs, 12345, true)
-	check(os.RemoveAll(storeDir(refs[0])))
-	verdicts := must(n.Verify(t.Context()))
+	fatal.Check(os.RemoveAll(storeDir(refs[0])))
+	verdicts := fatal.Must(n.Verify(t.Context()))
 	if len(verdicts) != 2 || verdicts[0].Damage != "" || verdicts[1].Damage == "" {
 		t.Errorf("got %+v", verdicts)
 	}
@@ -103,9 +104,9 @@ func TestDropTakesOneNameAndWaitsForItsUsers(t *testing.T) {
 	n.get(refs[1], cache.Options{}, templates[1])
 	n.get(refs[2], cache.Options{}, templates[2])
 	n.get(refs[2].WithDigest(templates[2].Digest), cache.Options{}, templates[2])
-	must(n.Drop("t0"))
+	fatal.Must(n.Drop("t0"))
 	n.requireKept(templates, "012")
-	check(running.Close())
-	must(n.Drop("t2"))
+	fatal.Check(running.Close())
+	fatal.Must(n.Drop("t2"))
 	n.requireKept(templates, "1")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/reexec"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
 	"github.com/sbxkit/sbxkit/internal/node/config"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/storetest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
@@ -30,25 +31,14 @@ const (
 
 func TestMain(m *testing.M) {
 	reexec.Register(pullerName, func() int {
-		c := cache.Open(must(home.Find(os.Args[1])), config.Default())
-		_, err := c.Acquire(context.Background(), must(registry.ParseRef(os.Args[2])), cache.Options{
+		c := cache.Open(fatal.Must(home.Find(os.Args[1])), config.Default())
+		_, err := c.Acquire(context.Background(), fatal.Must(registry.ParseRef(os.Args[2])), cache.Options{
 			Refresh: true, Progress: func(done, _ int64) { fmt.Println(done) },
 		})
-		check(err)
+		fatal.Check(err)
 		return 0
 	})
 	m.Run()
-}
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
 }
 
 // node is a host with a cache of its own.
@@ -63,7 +53,7 @@ func newNode(t *testing.T, configure ...func(*config.Config)) *node {
 }
 
 func nodeIn(t *testing.T, dir string, configure ...func(*config.Config)) *node {
-	dirs, settings := must(home.Find(dir)), config.Default()
+	dirs, settings := fatal.Must(home.Find(dir)), config.Default()
 	for _, change := range configure {
 		change(&settings)
 	}
@@ -104,7 +94,7 @@ func (n *node) failure(ref registry.Ref, opts cache.Options) error {
 }
 
 func (n *node) has(tpl *snapshottest.Template) bool {
-	for _, info := range must(n.List()) {
+	for _, info := range fatal.Must(n.List()) {
 		if info.Digest == tpl.Digest {
 			return info.Whole
 		}
@@ -114,7 +104,7 @@ func (n *node) has(tpl *snapshottest.Template) bool {
 
 // dirRef names a template in a new directory store.
 func dirRef(t *testing.T, nameAndTag string) registry.Ref {
-	return must(registry.ParseRef("file://" + filepath.Join(t.TempDir(), nameAndTag)))
+	return fatal.Must(registry.ParseRef("file://" + filepath.Join(t.TempDir(), nameAndTag)))
 }
 
 func publish(t *testing.T, ref registry.Ref, tpl *snapshottest.Template, signer ...*sign.PrivateKey) {
@@ -122,16 +112,16 @@ func publish(t *testing.T, ref registry.Ref, tpl *snapshottest.Template, signer 
 }
 
 func publishWith(t *testing.T, opts registry.Options, ref registry.Ref, tpl *snapshottest.Template, signer ...*sign.PrivateKey) {
-	store := must(registry.Open(t.Context(), ref, opts))
+	store := fatal.Must(registry.Open(t.Context(), ref, opts))
 	storetest.Fill(t, store, tpl)
-	must(registry.Publish(t.Context(), store, ref.Tag, tpl.Manifest, registry.PublishOptions{Signer: append(signer, nil)[0]}))
+	fatal.Must(registry.Publish(t.Context(), store, ref.Tag, tpl.Manifest, registry.PublishOptions{Signer: append(signer, nil)[0]}))
 }
 
 // served publishes a template to a real registry, and returns its reference
 // through a proxy.
 func served(t *testing.T, tpl *snapshottest.Template, opts ...testserver.RegistryOptions) (registry.Ref, *testserver.ProxyServer) {
 	proxy := testserver.Proxy(t, testserver.Registry(t, opts...).URL)
-	ref := must(registry.ParseRef(proxy.Host + "/test:latest"))
+	ref := fatal.Must(registry.ParseRef(proxy.Host + "/test:latest"))
 	publish(t, ref, tpl)
 	proxy.Traffic()
 	return ref, proxy
@@ -139,7 +129,7 @@ func served(t *testing.T, tpl *snapshottest.Template, opts ...testserver.Registr
 
 // onLargestPack gives every read of a template's largest pack a fault.
 func onLargestPack(tpl *snapshottest.Template, fault testserver.Fault) func(*http.Request) testserver.Fault {
-	layers := must(snapshotfmt.ParseManifest(tpl.Manifest)).Layers
+	layers := fatal.Must(snapshotfmt.ParseManifest(tpl.Manifest)).Layers
 	largest := layers[0]
 	for _, layer := range layers {
 		if layer.Size > largest.Size {
@@ -165,14 +155,14 @@ func eventually(t *testing.T, what string, done func() bool) {
 
 // scribble changes a byte of a file, and hides that if quietly is set.
 func scribble(path string, offset int64, quietly bool) {
-	info, f := must(os.Stat(path)), must(os.OpenFile(path, os.O_RDWR, 0))
+	info, f := fatal.Must(os.Stat(path)), fatal.Must(os.OpenFile(path, os.O_RDWR, 0))
 	defer f.Close()
 	b := make([]byte, 1)
-	must(f.ReadAt(b, offset))
-	must(f.WriteAt([]byte{^b[0]}, offset))
+	fatal.Must(f.ReadAt(b, offset))
+	fatal.Must(f.WriteAt([]byte{^b[0]}, offset))
 	modified := info.ModTime()
 	if !quietly {
 		modified = modified.Add(time.Second)
 	}
-	check(os.Chtimes(path, time.Time{}, modified))
+	fatal.Check(os.Chtimes(path, time.Time{}, modified))
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
 	"github.com/sbxkit/sbxkit/internal/node/prefetch"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/registry"
@@ -36,7 +37,7 @@ func lazyNode(t *testing.T, configure ...func(*config.Config)) *node {
 	n := newNode(t, configure...)
 	t.Cleanup(func() {
 		eventually(t, "the server to end", func() bool {
-			infos := must(n.List())
+			infos := fatal.Must(n.List())
 			return !n.mounted() && (len(infos) == 0 || !infos[len(infos)-1].InUse)
 		})
 	})
@@ -44,7 +45,7 @@ func lazyNode(t *testing.T, configure ...func(*config.Config)) *node {
 }
 
 func (n *node) mounted() bool {
-	return bytes.Contains(must(os.ReadFile("/proc/self/mountinfo")), []byte(n.dirs.Cache))
+	return bytes.Contains(fatal.Must(os.ReadFile("/proc/self/mountinfo")), []byte(n.dirs.Cache))
 }
 
 func readPage(path string, page int64) ([]byte, error) {
@@ -60,7 +61,7 @@ func readPage(path string, page int64) ([]byte, error) {
 
 func requirePage(t *testing.T, lease *cache.Lease, tpl *snapshottest.Template, name string, page int64) {
 	t.Helper()
-	if got, err := readPage(lease.Bundle.Path(name), page); err != nil || !bytes.Equal(got, must(readPage(tpl.Bundle.Path(name), page))) {
+	if got, err := readPage(lease.Bundle.Path(name), page); err != nil || !bytes.Equal(got, fatal.Must(readPage(tpl.Bundle.Path(name), page))) {
 		t.Errorf("page %d of %s is wrong, or %v", page, name, err)
 	}
 }
@@ -156,7 +157,7 @@ func TestOneDeadConnectionStopsNoSandbox(t *testing.T) {
 func TestLazyStartPassesOnTheKindOfFailure(t *testing.T) {
 	n, ref, tpl := lazyNode(t), dirRef(t, "test:latest"), snapshottest.New(t, snapshottest.Options{})
 	publish(t, ref, tpl)
-	check(os.Remove(filepath.Join(storeDir(ref), "blobs", "sha256", tpl.Open(t).Manifest.Layers[1].Digest.Encoded())))
+	fatal.Check(os.Remove(filepath.Join(storeDir(ref), "blobs", "sha256", tpl.Open(t).Manifest.Layers[1].Digest.Encoded())))
 	if err := n.failure(ref, noFill); !errors.Is(err, registry.ErrNotFound) {
 		t.Errorf("got %v", err)
 	}
@@ -168,8 +169,8 @@ func TestKilledServerIsNoticedAndReplaced(t *testing.T) {
 	for range 2 {
 		lease := n.lease(ref, noFill)
 		requirePage(t, lease, tpl, snapshotfmt.FileMemory, 3)
-		check(syscall.Kill(n.server(t), syscall.SIGKILL))
-		if text := must(io.ReadAll(lease.Watch)); len(text) > 0 {
+		fatal.Check(syscall.Kill(n.server(t), syscall.SIGKILL))
+		if text := fatal.Must(io.ReadAll(lease.Watch)); len(text) > 0 {
 			t.Errorf("the watch gave %q", text)
 		}
 		if _, err := readPage(lease.Bundle.Rootfs, 200); err == nil {
@@ -178,7 +179,7 @@ func TestKilledServerIsNoticedAndReplaced(t *testing.T) {
 		lease.Close()
 	}
 	eventually(t, "gc to clear the stale mount", func() bool {
-		must(n.GC(cache.GCOptions{}))
+		fatal.Must(n.GC(cache.GCOptions{}))
 		return !n.mounted()
 	})
 }
@@ -186,10 +187,10 @@ func TestKilledServerIsNoticedAndReplaced(t *testing.T) {
 // server finds the node's server by the lock that it holds. Its arguments would
 // also match an earlier test's server that is still ending.
 func (n *node) server(t *testing.T) int {
-	for _, fd := range must(filepath.Glob("/proc/[0-9]*/fd/*")) {
+	for _, fd := range fatal.Must(filepath.Glob("/proc/[0-9]*/fd/*")) {
 		file, _ := os.Readlink(fd)
 		if strings.HasPrefix(file, n.dirs.Cache) && filepath.Base(file) == "lazy.lock" {
-			return must(strconv.Atoi(strings.Split(fd, "/")[2]))
+			return fatal.Must(strconv.Atoi(strings.Split(fd, "/")[2]))
 		}
 	}
 	t.Fatal("no server is running")
@@ -200,7 +201,7 @@ func TestPrefetchReadsTheHotSetIntoThePageCache(t *testing.T) {
 	n, ref, tpl := newNode(t), dirRef(t, "test:latest"), snapshottest.New(t, snapshottest.Options{Pages: 1024})
 	publish(t, ref, tpl)
 	lease := n.lease(ref, cache.Options{Durable: true})
-	memory := must(os.Open(lease.Bundle.Memory))
+	memory := fatal.Must(os.Open(lease.Bundle.Memory))
 	defer memory.Close()
 	pagesCached := func(e snapshotfmt.Extent) int64 {
 		var stat unix.Cachestat_t
@@ -210,7 +211,7 @@ func TestPrefetchReadsTheHotSetIntoThePageCache(t *testing.T) {
 		}
 		return int64(stat.Cache)
 	}
-	check(unix.Fadvise(int(memory.Fd()), 0, 0, unix.FADV_DONTNEED))
+	fatal.Check(unix.Fadvise(int(memory.Fd()), 0, 0, unix.FADV_DONTNEED))
 	if pagesCached(tpl.Hot[0]) > 0 {
 		t.Skip("this filesystem does not drop pages")
 	}
@@ -263,9 +264,9 @@ func TestLazyStartResolvesATagAgainWhenItsVersionWasPruned(t *testing.T) {
 	n, ref := lazyNode(t), dirRef(t, "test:latest")
 	publish(t, ref, old)
 	n.lease(ref, noFill).Close()
-	eventually(t, "the server to end", func() bool { return !must(n.List())[0].InUse })
+	eventually(t, "the server to end", func() bool { return !fatal.Must(n.List())[0].InUse })
 	publish(t, ref, next)
-	must(registry.Prune(t.Context(), must(registry.Open(t.Context(), ref, registry.Options{})), registry.PruneOptions{}))
+	fatal.Must(registry.Prune(t.Context(), fatal.Must(registry.Open(t.Context(), ref, registry.Options{})), registry.PruneOptions{}))
 	n.get(ref, noFill, next)
 	if err := n.failure(ref.WithDigest(old.Digest), noFill); !errors.Is(err, registry.ErrNotFound) {
 		t.Errorf("by its digest: %v", err)

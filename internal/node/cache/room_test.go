@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/node/cache"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 	"github.com/sbxkit/sbxkit/registry"
 )
@@ -20,7 +21,7 @@ func smallDisk(t *testing.T, size string) string {
 	if err := syscall.Mount("tmpfs", dir, "tmpfs", 0, "size="+size); err != nil {
 		t.Skipf("a small filesystem takes root: %v", err)
 	}
-	t.Cleanup(func() { check(syscall.Unmount(dir, syscall.MNT_DETACH)) })
+	t.Cleanup(func() { fatal.Check(syscall.Unmount(dir, syscall.MNT_DETACH)) })
 	return dir
 }
 
@@ -40,9 +41,9 @@ func (n *node) follow(err error) {
 	}
 	opts := cache.GCOptions{All: advice[1] == "all"}
 	if !opts.All {
-		opts.MaxSize = must(units.ParseSize(advice[2]))
+		opts.MaxSize = fatal.Must(units.ParseSize(advice[2]))
 	}
-	must(n.GC(opts))
+	fatal.Must(n.GC(opts))
 }
 
 func TestPullThatCannotFitIsRefusedFirstAndTheAdviceWorks(t *testing.T) {
@@ -57,7 +58,7 @@ func TestPullThatCannotFitIsRefusedFirstAndTheAdviceWorks(t *testing.T) {
 		if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), n.dirs.Cache) || strings.Contains(err.Error(), "sbxpull gc") {
 			t.Errorf("with all in use: %v", err)
 		}
-		if infos := must(n.List()); len(infos) != 2 {
+		if infos := fatal.Must(n.List()); len(infos) != 2 {
 			t.Errorf("the refusal left %+v", infos)
 		}
 	}
@@ -89,14 +90,14 @@ func TestGCTakesAnUnfinishedPullFromAFullDisk(t *testing.T) {
 	n := nodeIn(t, dir)
 	ref, _ := large(t, 1)
 	err := n.failure(ref, cache.Options{Progress: func(int64, int64) { fillUp(filepath.Join(dir, "ballast")) }})
-	if removed := must(n.GC(cache.GCOptions{})).Removed; !errors.Is(err, syscall.ENOSPC) || len(removed) != 1 {
+	if removed := fatal.Must(n.GC(cache.GCOptions{})).Removed; !errors.Is(err, syscall.ENOSPC) || len(removed) != 1 {
 		t.Errorf("after %v, gc removed %+v", err, removed)
 	}
 }
 
 // fillUp takes what is left of a small disk.
 func fillUp(path string) {
-	f := must(os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))
+	f := fatal.Must(os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))
 	defer f.Close()
 	_, _ = f.Write(make([]byte, 16<<20)) // it is meant to fail
 }

@@ -18,21 +18,11 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/flock"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/node/lazyfs"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/snapshottest"
 )
 
 const page = 4096
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
 
 func noFUSE() error { return lazyfs.ErrUnavailable }
 
@@ -50,13 +40,13 @@ func newSpec(dir string) (Spec, []byte) {
 		Changed: []sparse.Range{{Length: page}, {Offset: page, Length: page}, {Offset: 9 * page, Length: 70 * page}, {Offset: 90 * page, Length: page}, {Offset: 255 * page, Length: page}},
 	}
 	want := append(snapshottest.Noise(1, 0, 128*page), make([]byte, 128*page)...)
-	check(errors.Join(os.WriteFile(spec.Base, want[:128*page], 0o600), os.Truncate(spec.Base, 256*page)))
-	pages := must(os.Create(spec.Pages))
+	fatal.Check(errors.Join(os.WriteFile(spec.Base, want[:128*page], 0o600), os.Truncate(spec.Base, 256*page)))
+	pages := fatal.Must(os.Create(spec.Pages))
 	defer pages.Close()
 	for i, r := range spec.Changed {
 		if clear(want[r.Offset:r.End()]); i != 3 {
 			copy(want[r.Offset:], snapshottest.Noise(2, uint64(i), int(r.Length)))
-			must(pages.WriteAt(want[r.Offset:r.End()], r.Offset))
+			fatal.Must(pages.WriteAt(want[r.Offset:r.End()], r.Offset))
 		}
 	}
 	return spec, want
@@ -78,13 +68,13 @@ func gone(dir string) func() bool {
 // xfs mounts a filesystem that has reflinks.
 func xfs(t *testing.T) string {
 	image, dir := filepath.Join(t.TempDir(), "xfs"), t.TempDir()
-	check(errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, 320<<20)))
+	fatal.Check(errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, 320<<20)))
 	for _, argv := range [][]string{{"mkfs.xfs", "-q", image}, {"mount", "-o", "loop", image, dir}} {
 		if out, err := exec.Command(argv[0], argv[1:]...).CombinedOutput(); err != nil {
 			t.Skipf("%s: %v: %s", argv[0], err, out)
 		}
 	}
-	t.Cleanup(func() { check(syscall.Unmount(dir, syscall.MNT_DETACH)) })
+	t.Cleanup(func() { fatal.Check(syscall.Unmount(dir, syscall.MNT_DETACH)) })
 	return dir
 }
 
@@ -102,16 +92,16 @@ func TestViewOutlivesItsInputsAndGoesWithItsLastHandle(t *testing.T) {
 			}
 			spec, want := newSpec(dir)
 			reflinks := sparse.Clone(filepath.Join(dir, "probe"), spec.Base) == nil
-			first := must(open(t.Context(), spec, canServe))
-			second := must(first.Share(t.Context()))
-			check(errors.Join(os.Remove(spec.Base), os.Remove(spec.Pages), first.Close(), Sweep(filepath.Join(dir, "none")), Clear(spec.Dir)))
+			first := fatal.Must(open(t.Context(), spec, canServe))
+			second := fatal.Must(first.Share(t.Context()))
+			fatal.Check(errors.Join(os.Remove(spec.Base), os.Remove(spec.Pages), first.Close(), Sweep(filepath.Join(dir, "none")), Clear(spec.Dir)))
 			if served := second.Watch != nil; served != (way == "served" && !reflinks) {
 				t.Errorf("served is %v", served)
 			}
-			if !bytes.Equal(must(os.ReadFile(second.Path)), want) {
+			if !bytes.Equal(fatal.Must(os.ReadFile(second.Path)), want) {
 				t.Error("the view has other bytes")
 			}
-			check(second.Close())
+			fatal.Check(second.Close())
 			eventually(t, "the directory to go", gone(spec.Dir))
 		})
 	}
@@ -120,9 +110,9 @@ func TestViewOutlivesItsInputsAndGoesWithItsLastHandle(t *testing.T) {
 // served opens a view that has a server.
 func served(t *testing.T, spec Spec) *View {
 	needFUSE(t)
-	v := must(Open(t.Context(), spec))
+	v := fatal.Must(Open(t.Context(), spec))
 	t.Cleanup(func() {
-		check(v.Close())
+		fatal.Check(v.Close())
 		eventually(t, "the directory to go", func() bool { return Clear(spec.Dir) == nil && gone(spec.Dir)() })
 	})
 	if v.Watch == nil {
@@ -134,21 +124,21 @@ func served(t *testing.T, spec Spec) *View {
 func TestServerKeepsTheTemplateAndFailsWithIt(t *testing.T) {
 	spec, want := newSpec(t.TempDir())
 	lower := served(t, spec)
-	fds := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
+	fds := fatal.Must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
 	template, server := t.TempDir(), os.NewFile(uintptr(fds[0]), "server")
 	defer server.Close()
 	spec.Dir, spec.Base = filepath.Join(t.TempDir(), "view"), lower.Path
-	spec.Keep = []*os.File{must(flock.Open(template, flock.Shared)), nil, os.NewFile(uintptr(fds[1]), "watch")}
+	spec.Keep = []*os.File{fatal.Must(flock.Open(template, flock.Shared)), nil, os.NewFile(uintptr(fds[1]), "watch")}
 	v := served(t, spec)
-	check(errors.Join(spec.Keep[0].Close(), spec.Keep[2].Close()))
+	fatal.Check(errors.Join(spec.Keep[0].Close(), spec.Keep[2].Close()))
 	if _, err := flock.Open(template, flock.TryExclusive); !errors.Is(err, flock.ErrHeld) {
 		t.Errorf("the template is not held: %v", err)
 	}
-	if !bytes.Equal(must(os.ReadFile(v.Path)), want) {
+	if !bytes.Equal(fatal.Must(os.ReadFile(v.Path)), want) {
 		t.Error("a view of a served file has other bytes")
 	}
-	must(server.WriteString("the store is down\n"))
-	if reason := string(must(io.ReadAll(v.Watch))); reason != "the store is down\n" {
+	fatal.Must(server.WriteString("the store is down\n"))
+	if reason := string(fatal.Must(io.ReadAll(v.Watch))); reason != "the store is down\n" {
 		t.Errorf("the reason is %q", reason)
 	}
 }
@@ -156,7 +146,7 @@ func TestServerKeepsTheTemplateAndFailsWithIt(t *testing.T) {
 func TestPageThatCannotBeReadIsAFailureAndNotZeros(t *testing.T) {
 	spec, _ := newSpec(t.TempDir())
 	v := served(t, spec)
-	check(os.Truncate(spec.Base, page))
+	fatal.Check(os.Truncate(spec.Base, page))
 	reason := make(chan []byte)
 	go func() {
 		text, _ := io.ReadAll(v.Watch)
@@ -172,12 +162,12 @@ func TestKilledServerIsNoticedAndSwept(t *testing.T) {
 	spec, _ := newSpec(t.TempDir())
 	spec.Dir = filepath.Join(t.TempDir(), "view")
 	v := served(t, spec)
-	for _, path := range must(filepath.Glob("/proc/[0-9]*/cmdline")) {
+	for _, path := range fatal.Must(filepath.Glob("/proc/[0-9]*/cmdline")) {
 		if argv, _ := os.ReadFile(path); bytes.HasPrefix(argv, []byte(serverName+"\x00"+spec.Dir+"\x00")) {
-			check(syscall.Kill(must(strconv.Atoi(strings.Split(path, "/")[2])), syscall.SIGKILL))
+			fatal.Check(syscall.Kill(fatal.Must(strconv.Atoi(strings.Split(path, "/")[2])), syscall.SIGKILL))
 		}
 	}
-	if reason := must(io.ReadAll(v.Watch)); len(reason) > 0 {
+	if reason := fatal.Must(io.ReadAll(v.Watch)); len(reason) > 0 {
 		t.Errorf("the watch gave %q", reason)
 	}
 	if _, err := v.Share(t.Context()); err == nil {

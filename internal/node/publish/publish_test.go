@@ -40,18 +40,7 @@ const (
 	overhead = 24 << 10
 )
 
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
-func parse(ref string) registry.Ref { return must(registry.ParseRef(ref)) }
+func parse(ref string) registry.Ref { return fatal.Must(registry.ParseRef(ref)) }
 
 func dirRef(t *testing.T, name string) registry.Ref {
 	return parse("file://" + t.TempDir() + "/" + name)
@@ -64,18 +53,18 @@ type node struct {
 }
 
 func newNode(t *testing.T) *node {
-	n := &node{t: t, dirs: must(home.Find(t.TempDir()))}
+	n := &node{t: t, dirs: fatal.Must(home.Find(t.TempDir()))}
 	n.Cache = cache.Open(n.dirs, config.Default())
 	t.Cleanup(func() { // lazy servers end by themselves
-		for deadline := time.Now().Add(time.Minute); len(must(n.List())) > 0 && time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-			must(n.GC(cache.GCOptions{All: true}))
+		for deadline := time.Now().Add(time.Minute); len(fatal.Must(n.List())) > 0 && time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+			fatal.Must(n.GC(cache.GCOptions{All: true}))
 		}
 	})
 	return n
 }
 
 func (n *node) store(ref registry.Ref) registry.Store {
-	return must(registry.Open(n.t.Context(), ref, registry.Options{LocalDir: n.dirs.Store()}))
+	return fatal.Must(registry.Open(n.t.Context(), ref, registry.Options{LocalDir: n.dirs.Store()}))
 }
 
 func (n *node) lease(ref registry.Ref, opts cache.Options) *cache.Lease {
@@ -88,7 +77,7 @@ func (n *node) lease(ref registry.Ref, opts cache.Options) *cache.Lease {
 
 func (n *node) push(ref registry.Ref, tpl *snapshottest.Template) {
 	storetest.Fill(n.t, n.store(ref), tpl)
-	must(registry.Publish(n.t.Context(), n.store(ref), ref.Tag, tpl.Manifest, registry.PublishOptions{}))
+	fatal.Must(registry.Publish(n.t.Context(), n.store(ref), ref.Tag, tpl.Manifest, registry.PublishOptions{}))
 }
 
 type sandbox struct {
@@ -117,7 +106,7 @@ func started(t *testing.T, ref registry.Ref) *sandbox {
 // returns the bytes that exist nowhere else.
 func (s *sandbox) work() int64 {
 	free, written := s.Memory[pages*3/4*page:], snapshottest.Noise(7, 7, 48*page)
-	copy(free, must(os.ReadFile(s.template.Bundle.Rootfs))[600*page:728*page])
+	copy(free, fatal.Must(os.ReadFile(s.template.Bundle.Rootfs))[600*page:728*page])
 	copy(free[130*page:], written)
 	copy(s.Scratch[8*page:], written)
 	copy(s.VMState, "later")
@@ -153,10 +142,10 @@ func (s *sandbox) requireOn(n *node, ref registry.Ref, opts cache.Options) *cach
 func TestSnapshotStoresAndMovesOnlyWhatIsNew(t *testing.T) {
 	for _, kind := range []string{storetest.Dir, storetest.S3, storetest.OCI} {
 		t.Run(kind, func(t *testing.T) {
-			place, key := storetest.NewSite(t, kind).NewPlace(t), must(sign.GenerateKey())
+			place, key := storetest.NewSite(t, kind).NewPlace(t), fatal.Must(sign.GenerateKey())
 			template, ref := parse(place.Ref("base:1")), parse(place.Ref("work:1"))
 			s := started(t, template)
-			must(registry.Sign(t.Context(), s.store(template), "1", key))
+			fatal.Must(registry.Sign(t.Context(), s.store(template), "1", key))
 			fresh := s.work()
 			first := s.snapshot(publish.Options{Ref: ref, Signer: key})
 			if first.Stored < fresh || first.Stored > fresh+overhead || first.Uploaded > first.Stored+overhead || first.Linked != first.Size-first.Stored {
@@ -184,7 +173,7 @@ func TestSnapshotStoresAndMovesOnlyWhatIsNew(t *testing.T) {
 			// Neither the template's removal nor the first snapshot's takes a pack that it needs.
 			s.push(template, snapshottest.New(t, snapshottest.Options{Pages: 16, Seed: 5, ImageSeed: 5}))
 			for _, name := range []registry.Ref{template, ref} {
-				if pruned := must(registry.Prune(t.Context(), s.store(name), registry.PruneOptions{Grace: -1})); len(pruned.Builds) != 1 {
+				if pruned := fatal.Must(registry.Prune(t.Context(), s.store(name), registry.PruneOptions{Grace: -1})); len(pruned.Builds) != 1 {
 					t.Errorf("pruned %+v", pruned)
 				}
 			}
@@ -199,8 +188,8 @@ func TestHotSetIsTheTemplatesAndThenWhatChanged(t *testing.T) {
 	s.Memory[900*page]++
 	s.snapshot(publish.Options{Ref: ref})
 	hotSet := func(ref registry.Ref) snapshotfmt.HotSet {
-		manifest := must(s.store(ref).ReadManifest(t.Context(), ref.Tag))
-		return must(must(snapshotfmt.Open(t.Context(), s.store(ref), manifest)).Hot(t.Context()))
+		manifest := fatal.Must(s.store(ref).ReadManifest(t.Context(), ref.Tag))
+		return fatal.Must(fatal.Must(snapshotfmt.Open(t.Context(), s.store(ref), manifest)).Hot(t.Context()))
 	}
 	if got, want := hotSet(ref), hotSet(s.template.Ref).With(snapshotfmt.FileMemory, 900); fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Errorf("got %v, want %v", got, want)
@@ -214,7 +203,7 @@ func TestTemplatesFilesAreNotReadAndItsHashesOnlyOnce(t *testing.T) {
 	// Files of zeros would fail any hash.
 	for _, path := range []*string{&s.template.Bundle.Memory, &s.template.Bundle.Rootfs} {
 		*path = filepath.Join(t.TempDir(), "zeros")
-		check(os.WriteFile(*path, make([]byte, pages*page), 0o600))
+		fatal.Check(os.WriteFile(*path, make([]byte, pages*page), 0o600))
 	}
 	ref := s.template.Ref.WithTag("work")
 	for _, wantReads := range []bool{true, false} {
@@ -259,7 +248,7 @@ func TestTemplateIsMadeAgainFromItsFiles(t *testing.T) {
 		},
 		"it was pruned, and the cache deleted": func(s *sandbox, _ *storetest.Place) {
 			s.template.Ref, s.template.Dir = dirRef(t, "base:1"), filepath.Join(t.TempDir(), "paused")
-			check(errors.Join(os.Rename(filepath.Dir(s.template.Bundle.Memory), s.template.Dir), os.RemoveAll(s.dirs.Cache)))
+			fatal.Check(errors.Join(os.Rename(filepath.Dir(s.template.Bundle.Memory), s.template.Dir), os.RemoveAll(s.dirs.Cache)))
 			s.template.Bundle = *snapshotfmt.BundleIn(s.template.Dir, s.template.Bundle.Config)
 			s.Sandbox = snapshottest.Restore(t, s.template.Bundle)
 		},
@@ -283,9 +272,9 @@ func TestWhatCannotBeMadeAgainIsStoredAgain(t *testing.T) {
 		s.work() // which leaves a page of an inherited pack unused
 		s.snapshot(publish.Options{Ref: first})
 		s = newNode(t).start(first)
-		check(os.RemoveAll(strings.TrimPrefix(first.Repository(), "file://")))
+		fatal.Check(os.RemoveAll(strings.TrimPrefix(first.Repository(), "file://")))
 		if !keepIndex {
-			check(os.Remove(filepath.Join(filepath.Dir(s.template.Bundle.Memory), cache.IndexFile)))
+			fatal.Check(os.Remove(filepath.Join(filepath.Dir(s.template.Bundle.Memory), cache.IndexFile)))
 		}
 		s.Memory[0]++
 		ref := dirRef(t, "second:1")
@@ -298,11 +287,11 @@ func TestLocalSnapshotNeedsNoOtherStoreAndStartsWithNoPull(t *testing.T) {
 	s, ref := started(t, dirRef(t, "base:1")), parse("work:1")
 	s.work()
 	s.snapshot(publish.Options{Ref: ref})
-	check(os.WriteFile(s.saved.Pages, nil, 0o600)) // the capture's files are free again
+	fatal.Check(os.WriteFile(s.saved.Pages, nil, 0o600)) // the capture's files are free again
 	if lease := s.requireOn(s.node, ref, cache.Options{}); !lease.Cached || lease.Downloaded > 0 {
 		t.Errorf("got %+v", lease)
 	}
-	for _, verdict := range must(s.Verify(t.Context())) {
+	for _, verdict := range fatal.Must(s.Verify(t.Context())) {
 		if verdict.Damage != "" {
 			t.Error(verdict.Damage)
 		}
@@ -310,12 +299,12 @@ func TestLocalSnapshotNeedsNoOtherStoreAndStartsWithNoPull(t *testing.T) {
 
 	// A local build borrows its packs. A snapshot of it must not.
 	borrower := parse("borrower:1")
-	manifest := must(s.store(s.template.Ref).ReadManifest(t.Context(), "1"))
-	must(registry.Publish(t.Context(), s.store(borrower), "1", manifest, registry.PublishOptions{Base: s.store(s.template.Ref)}))
+	manifest := fatal.Must(s.store(s.template.Ref).ReadManifest(t.Context(), "1"))
+	fatal.Must(registry.Publish(t.Context(), s.store(borrower), "1", manifest, registry.PublishOptions{Base: s.store(s.template.Ref)}))
 	ref, origin := parse("borrower:2"), s.template.Ref
 	s.template.Ref = borrower
 	s.snapshot(publish.Options{Ref: ref, NoCache: true})
-	check(os.RemoveAll(strings.TrimPrefix(origin.Repository(), "file://")))
+	fatal.Check(os.RemoveAll(strings.TrimPrefix(origin.Repository(), "file://")))
 	fresh := newNode(t)
 	fresh.Cache = cache.Open(home.Dirs{Data: s.dirs.Data, Cache: fresh.dirs.Cache}, config.Default())
 	s.requireOn(fresh, ref, cache.Options{})
@@ -338,11 +327,11 @@ func TestSnapshotThatWasReplacedUnusedLeavesTheCache(t *testing.T) {
 		s.Memory[0]++
 		s.snapshot(publish.Options{Ref: parse("work:1")})
 	}
-	must(s.GC(cache.GCOptions{}))
-	if infos := must(s.List()); len(infos) != 2 {
+	fatal.Must(s.GC(cache.GCOptions{}))
+	if infos := fatal.Must(s.List()); len(infos) != 2 {
 		t.Errorf("the cache has %+v", infos)
 	}
-	if mode := must(os.Stat(filepath.Join(s.dirs.Store(), "work"))).Mode(); mode.Perm() != 0o700 {
+	if mode := fatal.Must(os.Stat(filepath.Join(s.dirs.Store(), "work"))).Mode(); mode.Perm() != 0o700 {
 		t.Errorf("its store has mode %v", mode)
 	}
 }
@@ -365,7 +354,7 @@ func TestLazyTemplateIsNeverReadWithItsStoreDown(t *testing.T) {
 	place.Proxy.SetFaults(nil)
 	s.snapshot(publish.Options{Ref: ref})
 	s.requireOn(s.node, ref, cache.Options{})
-	must(os.ReadFile(lazy.Bundle.Rootfs)) // its server has not failed
+	fatal.Must(os.ReadFile(lazy.Bundle.Rootfs)) // its server has not failed
 }
 
 func TestSecretsAreRefusedWhereverTheyLie(t *testing.T) {
@@ -405,10 +394,10 @@ func TestSecretsAreRefusedWhereverTheyLie(t *testing.T) {
 	copy(s.Memory[1000*page:], token[5:]) // half is no secret
 	without := s.snapshot(publish.Options{Ref: ref, Secrets: secrets, Previous: with.Digest})
 	for d, want := range map[digest.Digest]bool{with.Digest: true, without.Digest: false} {
-		m := must(snapshotfmt.ParseManifest(must(s.store(ref).ReadManifest(t.Context(), string(d)))))
+		m := fatal.Must(snapshotfmt.ParseManifest(fatal.Must(s.store(ref).ReadManifest(t.Context(), string(d)))))
 		found := false
 		for _, layer := range m.Layers {
-			blob := must(os.ReadFile(filepath.Join(strings.TrimPrefix(ref.Repository(), "file://"), "blobs/sha256", layer.Digest.Encoded())))
+			blob := fatal.Must(os.ReadFile(filepath.Join(strings.TrimPrefix(ref.Repository(), "file://"), "blobs/sha256", layer.Digest.Encoded())))
 			found = found || bytes.Contains(blob, []byte(token)) // noise is stored as it is
 		}
 		if found != want || m.Template.Sandbox.HoldsSecrets != want {
@@ -424,8 +413,8 @@ func TestProjectTravelsWithTheSnapshot(t *testing.T) {
 	if result := s.snapshot(publish.Options{Ref: ref}); result.Stored > 100*page+overhead {
 		t.Errorf("got %+v", result)
 	}
-	must(registry.Copy(t.Context(), s.store(copied), "1", s.store(ref), "1", registry.PublishOptions{}))
-	must(registry.Prune(t.Context(), s.store(copied), registry.PruneOptions{Grace: -1}))
+	fatal.Must(registry.Copy(t.Context(), s.store(copied), "1", s.store(ref), "1", registry.PublishOptions{}))
+	fatal.Must(registry.Prune(t.Context(), s.store(copied), registry.PruneOptions{Grace: -1}))
 	s.requireOn(s.node, ref, cache.Options{Offline: true})
 	s.requireOn(newNode(t), copied, cache.Options{Lazy: true, NoFill: true})
 	if c := s.requireOn(newNode(t), copied, cache.Options{}).Bundle.Config; c.FormatVersion != 2 || !c.Sandbox.Project {

@@ -19,6 +19,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/unixsock"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
 	"github.com/sbxkit/sbxkit/internal/sandbox/state"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
@@ -38,30 +39,23 @@ func init() {
 	})
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // living returns a client of a sandbox that lives until its lock is closed.
 func living(t *testing.T) (c *Client, lock *os.File) {
 	dirs, err := home.Find(t.TempDir())
-	check(t, err)
+	fatal.If(t, err)
 	lock, err = state.Create(dirs, "")
-	check(t, err)
+	fatal.If(t, err)
 	t.Cleanup(func() { lock.Close() })
 	id := filepath.Base(lock.Name())
-	check(t, state.Record{Dir: lock.Name(), Info: sandbox.Info{ID: id, PID: os.Getpid()}}.Write())
+	fatal.If(t, state.Record{Dir: lock.Name(), Info: sandbox.Info{ID: id, PID: os.Getpid()}}.Write())
 	c, err = Open(dirs, id)
-	check(t, err)
+	fatal.If(t, err)
 	return c, lock
 }
 
 func listen(t *testing.T, c *Client) net.Listener {
 	listener, err := unixsock.Listen(filepath.Join(c.dir, state.SocketFile))
-	check(t, err)
+	fatal.If(t, err)
 	t.Cleanup(func() { listener.Close() })
 	return listener
 }
@@ -76,9 +70,9 @@ func TestStopAsksEvenWithAnEndedContextAndNilMeansGone(t *testing.T) {
 			t.Fatal("nil for a sandbox that lives")
 		}
 		conn, err := listener.Accept()
-		check(t, err)
+		fatal.If(t, err)
 		var r Request
-		if check(t, Receive(wire.NewMessages(conn), KindRequest, &r)); r.Method != MethodStop {
+		if fatal.If(t, Receive(wire.NewMessages(conn), KindRequest, &r)); r.Method != MethodStop {
 			t.Fatalf("it sent %+v", r)
 		}
 		conn.Close()
@@ -88,7 +82,7 @@ func TestStopAsksEvenWithAnEndedContextAndNilMeansGone(t *testing.T) {
 		t.Fatal("nil for a sandbox that lives, and does not listen")
 	}
 	lock.Close()
-	check(t, c.Stop(ctx))
+	fatal.If(t, c.Stop(ctx))
 }
 
 // The record names this process, as one from another PID namespace might.
@@ -97,9 +91,9 @@ func TestStopKillsTheSocketsPeerAndNotTheRecordedProcess(t *testing.T) {
 	peer := reexec.Command(listenerProcess, filepath.Join(c.dir, state.SocketFile))
 	peer.ExtraFiles = []*os.File{lock}
 	out, err := peer.StdoutPipe()
-	check(t, errors.Join(err, peer.Start(), lock.Close()))
+	fatal.If(t, errors.Join(err, peer.Start(), lock.Close()))
 	_, err = out.Read(make([]byte, 1))
-	check(t, err)
+	fatal.If(t, err)
 	ctx, cancel := context.WithTimeoutCause(t.Context(), 50*time.Millisecond, errNoAnswer)
 	defer cancel()
 	if err := c.Stop(ctx); !strings.Contains(fmt.Sprint(err), "was killed") {
@@ -114,11 +108,11 @@ func TestWithNoDescriptorsLeftNothingPassesForGone(t *testing.T) {
 	c, _ := living(t)
 	listen(t, c)
 	var limit unix.Rlimit
-	check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
-	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
+	fatal.If(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	fatal.If(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
 	_, found := Open(c.dirs, c.id)
 	errs := map[string]error{"Open": found, "Wait": c.Wait(t.Context()), "Stop": c.Stop(t.Context())}
-	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
+	fatal.If(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
 	for name, err := range errs {
 		if !errors.Is(err, unix.EMFILE) {
 			t.Errorf("%s: %v", name, err)
@@ -135,12 +129,12 @@ func TestATetherOutlivesItsClient(t *testing.T) {
 		Reply(m, nil, Receive(m, KindRequest, new(Request)))
 		accepted <- conn
 	}()
-	check(t, c.Tether(t.Context()))
+	fatal.If(t, c.Tether(t.Context()))
 	conn := <-accepted
 	defer conn.Close()
 	runtime.GC()
 	runtime.GC()
-	check(t, conn.SetDeadline(time.Now().Add(200*time.Millisecond)))
+	fatal.If(t, conn.SetDeadline(time.Now().Add(200*time.Millisecond)))
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("the tether gave %v", err)
 	}
@@ -148,7 +142,7 @@ func TestATetherOutlivesItsClient(t *testing.T) {
 
 func TestAnOlderSupervisorIsNotAskedWhatItWouldDrop(t *testing.T) {
 	c, _ := living(t)
-	check(t, c.require("exec", "import", "export", "dial"))
+	fatal.If(t, c.require("exec", "import", "export", "dial"))
 	if err := c.require("exec", "exec.newer"); !errors.Is(err, sandbox.ErrRefused) || !strings.Contains(err.Error(), "exec.newer") {
 		t.Errorf("got %v", err)
 	}

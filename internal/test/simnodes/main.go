@@ -25,34 +25,28 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 )
 
-func must[T any](result T, err error) T {
-	if err != nil {
-		log.Fatal(err)
-	}
-	return result
-}
-
 func main() {
-	ctx, c := context.Background(), must(kube.Open(kube.Config{Kubeconfig: os.Args[1]}))
-	mutual, profile := must(fleet.NodeTLS(os.Args[2])), must(platform.HostProfile(must(home.Find(""))))
+	ctx, c := context.Background(), fatal.Must(kube.Open(kube.Config{Kubeconfig: os.Args[1]}))
+	mutual, profile := fatal.Must(fleet.NodeTLS(os.Args[2])), fatal.Must(platform.HostProfile(fatal.Must(home.Find(""))))
 	var tenants []string
-	for _, key := range must(cluster.Watch(ctx, c.Keys)).List() {
+	for _, key := range fatal.Must(cluster.Watch(ctx, c.Keys)).List() {
 		tenants = append(tenants, key.Value.ID)
 	}
 	var joining errgroup.Group
 	joining.SetLimit(16)
-	for i := range must(strconv.Atoi(os.Args[3])) {
-		listener := must(tls.Listen("tcp", "127.0.0.1:0", mutual))
+	for i := range fatal.Must(strconv.Atoi(os.Args[3])) {
+		listener := fatal.Must(tls.Listen("tcp", "127.0.0.1:0", mutual))
 		n := &node{name: fmt.Sprint("node", i), address: listener.Addr().String(), profile: profile, tenants: tenants}
 		go func() { log.Fatal(http.Serve(listener, n)) }()
 		joining.Go(func() error {
 			return clustertest.Simulate(ctx, c, n.name, n.describe, func(string) bool { return true })
 		})
 	}
-	must(0, joining.Wait())
+	fatal.Must(0, joining.Wait())
 	fmt.Println("joined")
 	select {}
 }

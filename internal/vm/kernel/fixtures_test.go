@@ -17,17 +17,11 @@ import (
 	"github.com/pierrec/lz4/v4"
 	"github.com/ulikunitz/xz"
 
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
 const testRelease = "6.12.0-test"
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func needAMD64(t testing.TB) {
 	if runtime.GOARCH != "amd64" {
@@ -75,9 +69,9 @@ func compress(t testing.TB, kind string, data []byte) []byte {
 		legacy := lz4.NewWriter(&out)
 		w, err = legacy, legacy.Apply(lz4.LegacyOption(true))
 	}
-	must(t, err)
+	fatal.If(t, err)
 	_, err = w.Write(data)
-	must(t, errors.Join(err, w.Close()))
+	fatal.If(t, errors.Join(err, w.Close()))
 	return out.Bytes()
 }
 
@@ -143,8 +137,8 @@ func tree(t testing.TB, files map[string]string) string {
 	root := filepath.Join(t.TempDir(), "[a]")
 	for name, content := range files {
 		path := filepath.Join(root, name)
-		must(t, os.MkdirAll(filepath.Dir(path), 0o755))
-		must(t, os.WriteFile(path, []byte(content), 0o755))
+		fatal.If(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		fatal.If(t, os.WriteFile(path, []byte(content), 0o755))
 	}
 	return root
 }

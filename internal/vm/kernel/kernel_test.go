@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/sbxkit/sbxkit/internal/base/logging"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 )
 
@@ -52,7 +53,7 @@ func TestSources(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cache := t.TempDir()
 			k, err := Load(t.Context(), source, cache, nil)
-			must(t, err)
+			fatal.If(t, err)
 			image, _ := os.ReadFile(k.Path)
 			if k.Release != testRelease || !slices.Equal(k.Modules, packageModules) || !bytes.Equal(image, vmlinux()) {
 				t.Errorf("loaded %+v", k)
@@ -76,9 +77,9 @@ func TestAChangedFileIsUnpackedAgainButOnce(t *testing.T) {
 	needAMD64(t)
 	source, cache := file(t, string(vmlinux())), t.TempDir()
 	first, err := Load(t.Context(), source, cache, nil)
-	must(t, err)
-	must(t, os.WriteFile(source, append(vmlinux(), 1), 0o644))
-	must(t, os.MkdirAll(filepath.Join(cache, "unpacking/entry/vmlinux"), 0o755)) // as a killed run leaves it
+	fatal.If(t, err)
+	fatal.If(t, os.WriteFile(source, append(vmlinux(), 1), 0o644))
+	fatal.If(t, os.MkdirAll(filepath.Join(cache, "unpacking/entry/vmlinux"), 0o755)) // as a killed run leaves it
 	var unpacked atomic.Int32
 	var group sync.WaitGroup
 	for range 4 {
@@ -129,7 +130,7 @@ func TestBadSources(t *testing.T) {
 func TestNamesStayInTheTree(t *testing.T) {
 	parent := t.TempDir()
 	out := extraction{dir: filepath.Join(parent, "tree")}
-	must(t, out.fromTar(t.Context(), bytes.NewReader(tarOf(t, "", map[string]string{"lib/modules/../../../vmlinuz": "x"}))))
+	fatal.If(t, out.fromTar(t.Context(), bytes.NewReader(tarOf(t, "", map[string]string{"lib/modules/../../../vmlinuz": "x"}))))
 	if entries, _ := os.ReadDir(parent); len(entries) != 1 || entries[0].Name() != "tree" {
 		t.Errorf("wrote %v", entries)
 	}
@@ -163,9 +164,9 @@ esac`,
 
 	t.Setenv("PATH", "")
 	_, err = Load(t.Context(), "", cache, logging.New(t.Errorf))
-	must(t, err)
+	fatal.If(t, err)
 	stale := `{"lists": "older", "packages": ["linux-image-1", "linux-modules-1"]}`
-	must(t, os.WriteFile(filepath.Join(cache, "distribution.json"), []byte(stale), 0o644))
+	fatal.If(t, os.WriteFile(filepath.Join(cache, "distribution.json"), []byte(stale), 0o644))
 	var log string
 	_, err = Load(t.Context(), "", cache, logging.New(func(format string, args ...any) { log = fmt.Sprintf(format, args...) }))
 	if err != nil || !strings.Contains(log, "keeping the cached kernel") {
@@ -194,12 +195,12 @@ func TestInitramfs(t *testing.T) {
 	needAMD64(t)
 	busybox, content := testimage.BusyboxBinary(t)
 	k, err := Load(t.Context(), tree(t, packageFiles(t)), t.TempDir(), nil)
-	must(t, err)
+	fatal.If(t, err)
 	archive := filepath.Join(t.TempDir(), "initramfs")
-	must(t, k.WriteInitramfs(archive, busybox))
+	fatal.If(t, k.WriteInitramfs(archive, busybox))
 	cpio := func(args ...string) string {
 		out, err := exec.Command(busybox, append([]string{"cpio", "-F", archive}, args...)...).Output()
-		must(t, err)
+		fatal.If(t, err)
 		return string(out)
 	}
 	want := "dev dev/console init modules modules/" + strings.Join(packageModules, " modules/")
@@ -233,7 +234,7 @@ func FuzzUnwrap(f *testing.F) {
 func TestLargeFilesAreCountedBeforeTheyAreHeld(t *testing.T) {
 	mib := compress(t, "zstd", bytes.Repeat([]byte{1}, 1<<20))
 	data, err := inflate(bytes.Repeat(mib, usualFile>>20+1))
-	if must(t, err); len(data) != usualFile+1<<20 || bytes.Count(data, []byte{1}) != len(data) {
+	if fatal.If(t, err); len(data) != usualFile+1<<20 || bytes.Count(data, []byte{1}) != len(data) {
 		t.Errorf("got %d bytes", len(data))
 	}
 	var before, after runtime.MemStats

@@ -22,6 +22,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest"
 	"github.com/sbxkit/sbxkit/internal/guest/wire"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/vm/egress"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
@@ -53,7 +54,7 @@ func (c *clone) attach(terminal *guest.Terminal) (pid string, in io.WriteCloser,
 		stdout.CloseWithError(err)
 	}()
 	_, err := fmt.Fscanln(out, &pid)
-	must(c.t, err)
+	fatal.If(c.t, err)
 	return pid, in, out
 }
 
@@ -64,7 +65,7 @@ func testGenerations(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle)
 	network := egress.Config{Policy: egress.Policy{Allow: []string{address}}}
 
 	c := start(t, driver, bundle)
-	must(t, c.ServeNetwork(network))
+	fatal.If(t, c.ServeNetwork(network))
 	daemon := c.run("sleep 1000 >/dev/null 2>&1 & echo $!")
 	for generation, edit := range []string{
 		`hosts=$(cat /etc/hosts); printf '10.0.0.1 added\n%s\n' "$hosts" > /etc/hosts`,
@@ -79,18 +80,18 @@ func testGenerations(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle)
 			t.Errorf("the source fetched %q", got)
 		}
 		c.run("rm /file.* /dev/shm/file.*")
-		must(t, c.Close())
+		fatal.If(t, c.Close())
 
 		parent := c.spec.ID
 		c = restore(t, driver, bundle, t.TempDir())
 		name := c.spec.ID
 		if resumed := edit == ""; resumed {
 			name = parent
-			must(t, c.Guest.Refresh(t.Context()))
+			fatal.If(t, c.Guest.Refresh(t.Context()))
 		} else {
-			must(t, c.Guest.Renew(t.Context(), name))
+			fatal.If(t, c.Guest.Renew(t.Context(), name))
 		}
-		must(t, c.ServeNetwork(network))
+		fatal.If(t, c.ServeNetwork(network))
 		c.run("kill -0 " + daemon + "; while kill -0 " + attached + "; do sleep 0.05; done")
 		want := strings.Join([]string{sums, name, name, strings.ReplaceAll(hosts, parent, name), "served"}, "\n")
 		if got := c.run(sumFiles + "; hostname; cat /etc/hostname /etc/hosts; wget -qO- http://" + address); got != want {
@@ -121,7 +122,7 @@ func keepBusy(t *testing.T, in io.Writer, out io.Reader) (stop func()) {
 	}()
 	return func() {
 		cancel()
-		must(t, <-result)
+		fatal.If(t, <-result)
 	}
 }
 
@@ -139,14 +140,14 @@ func testStreams(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 	for ; errors.Is(err, unix.ECONNREFUSED); conn, err = c.Guest.DialStream(t.Context(), 7) {
 		time.Sleep(10 * time.Millisecond)
 	}
-	must(t, err)
+	fatal.If(t, err)
 	stopCommand, stopConnection := keepBusy(t, stdin, stdout), keepBusy(t, conn, conn)
 	for range 3 {
 		bundle, _ = c.capture()
 	}
 
 	frozen, err := c.Freeze(t.Context())
-	must(t, err)
+	fatal.If(t, err)
 	answered := make(chan error)
 	go func() { answered <- c.Guest.Refresh(t.Context()) }()
 	select {
@@ -154,8 +155,8 @@ func testStreams(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 		t.Fatalf("a request of a frozen guest gave %v", err)
 	case <-time.After(50 * time.Millisecond):
 	}
-	must(t, frozen.Thaw(t.Context())) // with no Save
-	must(t, <-answered)
+	fatal.If(t, frozen.Thaw(t.Context())) // with no Save
+	fatal.If(t, <-answered)
 
 	stopCommand()
 	stopConnection()
@@ -173,18 +174,18 @@ func testFailures(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 	dir := t.TempDir()
 	ownDisk := unix.Mount("tmpfs", dir, "tmpfs", 0, "size=160m") == nil
 	if ownDisk {
-		t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+		t.Cleanup(func() { fatal.If(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	}
 	c := restore(t, driver, bundle, dir)
-	must(t, c.Guest.Renew(t.Context(), c.spec.ID))
+	fatal.If(t, c.Guest.Renew(t.Context(), c.spec.ID))
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
 	save := func(ctx context.Context, pages, state string) error {
 		c.run(writeFiles)
 		frozen, err := c.Freeze(t.Context())
-		must(t, err)
+		fatal.If(t, err)
 		err = frozen.Save(ctx, pages, state)
-		must(t, frozen.Thaw(ctx))
+		fatal.If(t, frozen.Thaw(ctx))
 		if left, _ := filepath.Glob(filepath.Join(dir, "*.pages")); err != nil && len(left) > 0 {
 			t.Errorf("a failed Save left %v", left)
 		}
@@ -193,7 +194,7 @@ func testFailures(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 
 	// The first is never completed, and its caller deletes it.
 	pages, state := c.newFiles()
-	must(t, errors.Join(save(t.Context(), pages, state), os.Remove(pages), os.Remove(state)))
+	fatal.If(t, errors.Join(save(t.Context(), pages, state), os.Remove(pages), os.Remove(state)))
 	if err := save(cancelled, pages, state); !errors.Is(err, context.Canceled) {
 		t.Errorf("a cancelled Save gave %v", err)
 	}
@@ -210,18 +211,18 @@ func testFailures(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 		}
 		var fs unix.Statfs_t
 		ballast, err := os.Create(filepath.Join(dir, "ballast"))
-		must(t, errors.Join(err, unix.Statfs(dir, &fs)))
-		must(t, errors.Join(unix.Fallocate(int(ballast.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-room), ballast.Close()))
+		fatal.If(t, errors.Join(err, unix.Statfs(dir, &fs)))
+		fatal.If(t, errors.Join(unix.Fallocate(int(ballast.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-room), ballast.Close()))
 		if err := save(t.Context(), pages, state); !errors.Is(err, unix.ENOSPC) {
 			t.Errorf("a Save with room for %d bytes gave %v", room, err)
 		}
-		must(t, os.Remove(ballast.Name()))
+		fatal.If(t, os.Remove(ballast.Name()))
 	}
 	// Some of these give up after the agent has been asked.
 	for wait := time.Duration(0); wait < 2*time.Millisecond; wait += 400 * time.Microsecond {
 		ctx, cancel := context.WithTimeout(t.Context(), wait)
 		if frozen, err := c.Freeze(ctx); err == nil {
-			must(t, frozen.Thaw(ctx))
+			fatal.If(t, frozen.Thaw(ctx))
 		}
 		cancel()
 	}
@@ -238,14 +239,14 @@ func testSecrets(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 	put := func(name string, repeats int) string {
 		value := rand.Text()
 		file := wire.File{Path: wire.SecretsDir + "/" + name, Data: bytes.Repeat([]byte(value), repeats), Mode: 0o400}
-		must(t, c.Guest.Prepare(t.Context(), wire.Prepare{Files: []wire.File{file}}))
+		fatal.If(t, c.Guest.Prepare(t.Context(), wire.Prepare{Files: []wire.File{file}}))
 		return value
 	}
 	// A program that opened a secret before its renewal still reads it afterwards.
 	opened := put("opened", 1)
 	reader := c.run("exec 3<" + wire.SecretsDir + "/opened; sleep 1000 >/dev/null 2>&1 & echo $!")
 	unread := []string{put("opened", 1), put("a", 1), put("a", 3), put("large", 10_000), put("a", 1), put("b", 1)}
-	must(t, c.Guest.Prepare(t.Context(), wire.Prepare{Remove: []string{
+	fatal.If(t, c.Guest.Prepare(t.Context(), wire.Prepare{Remove: []string{
 		wire.SecretsDir + "/a", wire.SecretsDir + "/b", wire.SecretsDir + "/large", wire.SecretsDir + "/opened",
 	}}))
 	bundle, pages := c.capture()
@@ -253,12 +254,12 @@ func testSecrets(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 	var captured []byte
 	for _, path := range []string{pages, bundle.VMState} {
 		f, err := os.Open(path)
-		must(t, err)
+		fatal.If(t, err)
 		defer f.Close()
 		for r, err := range sparse.Data(f) {
-			must(t, err)
+			fatal.If(t, err)
 			data, err := io.ReadAll(io.NewSectionReader(f, r.Offset, r.Length))
-			must(t, err)
+			fatal.If(t, err)
 			captured = append(captured, data...)
 		}
 	}
@@ -289,7 +290,7 @@ func testConfined(t *testing.T, driver vmm.Driver, bundle snapshotfmt.Bundle) {
 			{Code: answer, K: unix.SECCOMP_RET_ALLOW},
 		}
 		program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-		must(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+		fatal.If(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
 		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
 			t.Fatal(errno)
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/sparse"
 	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/kerneltest"
 	"github.com/sbxkit/sbxkit/internal/test/testimage"
 	"github.com/sbxkit/sbxkit/internal/vm/boot"
@@ -24,13 +25,6 @@ import (
 
 // inLab is set inside scripts/lab, where these tests run a real Firecracker.
 var inLab = os.Getenv("SBX_LAB") != ""
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func chooseDriver(t testing.TB) vmm.Driver {
 	name := "qemu"
@@ -66,14 +60,14 @@ func buildTemplate(t testing.TB, driver vmm.Driver, memory int64) snapshotfmt.Bu
 	}
 	root := filepath.Join(t.TempDir(), "rootfs")
 	_, err := rootfs.Write(t.Context(), root, []rootfs.Layer{layer(testimage.Tar(t, entries...))}, rootfs.Options{})
-	must(t, err)
+	fatal.If(t, err)
 	vm, err := boot.Start(t.Context(), boot.Spec{
 		Driver: driver, Kernel: kerneltest.Load(t), Dir: dir, Rootfs: root, CPUs: 1, Memory: memory, Disk: 1 << 30, Shm: memory,
 	})
-	must(t, err)
+	fatal.If(t, err)
 	defer vm.Close()
 	bundle, err := vm.Snapshot(t.Context())
-	must(t, err)
+	fatal.If(t, err)
 	return *bundle
 }
 
@@ -88,25 +82,25 @@ type clone struct {
 // restore starts a clone in dir that has heard nothing from its host yet.
 func restore(t testing.TB, driver vmm.Driver, bundle snapshotfmt.Bundle, dir string) *clone {
 	scratch := filepath.Join(t.TempDir(), "scratch")
-	must(t, sparse.Copy(scratch, bundle.Scratch))
+	fatal.If(t, sparse.Copy(scratch, bundle.Scratch))
 	spec, err := machine.RestoreSpec(machine.NewID(), dir, bundle, scratch)
-	must(t, err)
+	fatal.If(t, err)
 	process, err := machine.Launch(driver, spec)
-	must(t, err)
+	fatal.If(t, err)
 	c := &clone{Machine: machine.Own(driver, process, nil), t: t, spec: spec, bundle: bundle}
 	c.bundle.Scratch = scratch
 	t.Cleanup(func() {
-		if must(t, c.Close()); t.Failed() {
+		if fatal.If(t, c.Close()); t.Failed() {
 			t.Log(c.Console().String())
 		}
 	})
-	must(t, c.Connect(t.Context()))
+	fatal.If(t, c.Connect(t.Context()))
 	return c
 }
 
 func start(t testing.TB, driver vmm.Driver, bundle snapshotfmt.Bundle) *clone {
 	c := restore(t, driver, bundle, t.TempDir())
-	must(t, c.Guest.Renew(t.Context(), c.spec.ID))
+	fatal.If(t, c.Guest.Renew(t.Context(), c.spec.ID))
 	return c
 }
 
@@ -134,19 +128,19 @@ func (c *clone) capture() (bundle snapshotfmt.Bundle, pages string) {
 	bundle.Memory, bundle.Scratch = filepath.Join(dir, "memory"), filepath.Join(dir, "scratch")
 	pages, bundle.VMState = c.newFiles()
 	frozen, err := c.Freeze(t.Context())
-	must(t, err)
-	must(t, frozen.Save(t.Context(), pages, bundle.VMState))
-	must(t, sparse.Copy(bundle.Scratch, c.bundle.Scratch))
-	must(t, frozen.Thaw(t.Context()))
+	fatal.If(t, err)
+	fatal.If(t, frozen.Save(t.Context(), pages, bundle.VMState))
+	fatal.If(t, sparse.Copy(bundle.Scratch, c.bundle.Scratch))
+	fatal.If(t, frozen.Thaw(t.Context()))
 	ranges, err := frozen.Changed(t.Context())
-	must(t, err)
+	fatal.If(t, err)
 
-	must(t, sparse.Copy(bundle.Memory, c.bundle.Memory))
+	fatal.If(t, sparse.Copy(bundle.Memory, c.bundle.Memory))
 	from, err := os.Open(pages)
-	must(t, err)
+	fatal.If(t, err)
 	defer from.Close()
 	to, err := os.OpenFile(bundle.Memory, os.O_WRONLY, 0)
-	must(t, err)
+	fatal.If(t, err)
 	defer to.Close()
 	var total int64
 	for i, r := range ranges {
@@ -154,7 +148,7 @@ func (c *clone) capture() (bundle snapshotfmt.Bundle, pages string) {
 			t.Fatalf("range %v follows %v", r, ranges[i-1])
 		}
 		n, err := io.Copy(io.NewOffsetWriter(to, r.Offset), io.NewSectionReader(from, r.Offset, r.Length))
-		must(t, err)
+		fatal.If(t, err)
 		total += n
 	}
 	if total > c.spec.Memory/4 {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sbxkit/sbxkit/internal/guest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/vm/machine"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -19,10 +20,10 @@ import (
 // counter reads one line of a cgroup's file.
 func counter(t *testing.T, file, name string) (n int64) {
 	text, err := os.ReadFile("/sys/fs/cgroup/" + file)
-	must(t, err)
+	fatal.If(t, err)
 	_, rest, _ := strings.Cut("\n"+string(text), "\n"+name)
 	_, err = fmt.Sscan(rest, &n)
-	must(t, err)
+	fatal.If(t, err)
 	return n
 }
 
@@ -44,7 +45,7 @@ func TestLabJail(t *testing.T) {
 
 	t.Run("AKillIsNamed", func(t *testing.T) {
 		c := start(t, driver, template)
-		must(t, os.WriteFile("/sys/fs/cgroup/sbxkit/"+c.spec.ID+"/memory.max", []byte("40M"), 0))
+		fatal.If(t, os.WriteFile("/sys/fs/cgroup/sbxkit/"+c.spec.ID+"/memory.max", []byte("40M"), 0))
 		_, err := c.Guest.Exec(t.Context(), guest.Command{Argv: []string{"sh", "-c", fillMemory}})
 		<-c.Done()
 		if err = c.Explain(err); !c.KilledForMemory() || !errors.Is(err, machine.ErrStopped) || !strings.Contains(err.Error(), "vmm_memory") {
@@ -56,13 +57,13 @@ func TestLabJail(t *testing.T) {
 		c := start(t, platform.Jailed(driver, vmm.Jail{CgroupParent: "a/b", CPUWeight: 2500}), template)
 		c.run("while :; do :; done >/dev/null 2>&1 &")
 		const pods = "/sys/fs/cgroup/a/b/pods"
-		must(t, errors.Join(os.Mkdir(pods, 0o755), os.WriteFile(pods+"/cpu.weight", []byte("2500"), 0)))
+		fatal.If(t, errors.Join(os.Mkdir(pods, 0o755), os.WriteFile(pods+"/cpu.weight", []byte("2500"), 0)))
 		dir, err := os.Open(pods)
-		must(t, err)
+		fatal.If(t, err)
 		defer dir.Close()
 		busy := exec.Command("sh", "-c", "while :; do :; done")
 		busy.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(dir.Fd())}
-		must(t, busy.Start())
+		fatal.If(t, busy.Start())
 		ours := "a/b/sbxkit/" + c.spec.ID + "/cpu.stat"
 		before := counter(t, ours, "usage_usec")
 		time.Sleep(3 * time.Second)
@@ -71,7 +72,7 @@ func TestLabJail(t *testing.T) {
 		if t.Logf("the guest had %d µs and the pods %d", guestTime, podTime); guestTime < podTime/3 { // with no weight, a 25th
 			t.Error("the guest was starved")
 		}
-		must(t, c.Close())
+		fatal.If(t, c.Close())
 		if _, err := os.Stat(pods); err != nil {
 			t.Errorf("a cgroup of another's was removed: %v", err)
 		}

@@ -12,12 +12,13 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 func TestANodeWritesByTheClockAndNotByItsClaims(t *testing.T) {
 	bubble(t, func(t *testing.T, f *clustertest.Fake) {
 		var running atomic.Int64
-		must(cluster.Join(t.Context(), f.Cluster, "n", func(m *cluster.Member) { m.Room.Running = int(running.Load()) }))
+		fatal.Must(cluster.Join(t.Context(), f.Cluster, "n", func(m *cluster.Member) { m.Room.Running = int(running.Load()) }))
 		members := view(t, f)
 		writesInAnHour := func(each func()) int {
 			before := f.Calls()
@@ -35,7 +36,7 @@ func TestANodeWritesByTheClockAndNotByItsClaims(t *testing.T) {
 		running.Store(7)
 		time.Sleep(time.Hour)
 		f.SetDown(false)
-		must(0, f.Members.Delete(t.Context(), "n", must(f.Members.Read(t.Context(), "n")).Revision))
+		fatal.Must(0, f.Members.Delete(t.Context(), "n", fatal.Must(f.Members.Read(t.Context(), "n")).Revision))
 		time.Sleep(cluster.PublishInterval + time.Second)
 		if m, ok := members.Get("n"); !ok || m.Room.Running != 7 {
 			t.Errorf("after an outage and a deletion, the member is %+v", m)
@@ -46,7 +47,7 @@ func TestANodeWritesByTheClockAndNotByItsClaims(t *testing.T) {
 func TestACordonIsPublishedAtOnce(t *testing.T) {
 	bubble(t, func(t *testing.T, f *clustertest.Fake) {
 		put(f.Machines, "n", cluster.Machine{})
-		node, members := must(cluster.Join(t.Context(), f.Cluster, "n", func(*cluster.Member) {})), view(t, f)
+		node, members := fatal.Must(cluster.Join(t.Context(), f.Cluster, "n", func(*cluster.Member) {})), view(t, f)
 		<-node.Changes()
 		for _, cordoned := range []bool{true, false} {
 			put(f.Machines, "n", cluster.Machine{Cordoned: cordoned, Labels: map[string]string{"zone": "a"}})
@@ -114,8 +115,8 @@ func TestOneProcessLeadsAtATime(t *testing.T) {
 func TestKeysReachEveryProcess(t *testing.T) {
 	bubble(t, func(t *testing.T, f *clustertest.Fake) {
 		ring, mirror := cluster.Keyring{Context: t.Context(), Keys: f.Keys}, tenant.Keys{Dir: t.TempDir()}
-		revokedMeanwhile, key := must(mirror.Add("old", tenant.DefaultLimits)), must(ring.Add("CI", tenant.DefaultLimits))
-		must(0, cluster.MirrorKeys(t.Context(), f.Cluster, mirror))
+		revokedMeanwhile, key := fatal.Must(mirror.Add("old", tenant.DefaultLimits)), fatal.Must(ring.Add("CI", tenant.DefaultLimits))
+		fatal.Must(0, cluster.MirrorKeys(t.Context(), f.Cluster, mirror))
 		if _, err := mirror.Authenticate(revokedMeanwhile); !errors.Is(err, tenant.ErrUnknown) {
 			t.Errorf("a key that the fleet lacks: %v", err)
 		}
@@ -125,12 +126,12 @@ func TestKeysReachEveryProcess(t *testing.T) {
 		if err := ring.SetLimits("ci", func(l *tenant.Limits) { l.Rate = -1 }); !errors.Is(err, errkind.ErrInvalid) {
 			t.Errorf("a negative limit: %v", err)
 		}
-		must(0, ring.SetLimits("ci", func(l *tenant.Limits) { l.Rate = 7 }))
+		fatal.Must(0, ring.SetLimits("ci", func(l *tenant.Limits) { l.Rate = 7 }))
 		synctest.Wait()
-		if got := must(mirror.Authenticate(key)); got.Name != "CI" || got.Limits.Rate != 7 {
+		if got := fatal.Must(mirror.Authenticate(key)); got.Name != "CI" || got.Limits.Rate != 7 {
 			t.Errorf("%+v", got)
 		}
-		must(0, ring.Remove("Ci"))
+		fatal.Must(0, ring.Remove("Ci"))
 		synctest.Wait()
 		if _, err := mirror.Authenticate(key); !errors.Is(err, tenant.ErrUnknown) || !errors.Is(ring.Remove("ci"), tenant.ErrUnknown) {
 			t.Errorf("a revoked key: %v", err)

@@ -10,6 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/units"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/snapshotfmt"
 	"github.com/sbxkit/sbxkit/vmm"
@@ -28,7 +29,7 @@ func view(t *testing.T, f *clustertest.Fake, all ...cluster.Member) *cluster.Mem
 	for _, m := range all {
 		put(f.Members, m.Name, m)
 	}
-	return must(cluster.WatchMembers(t.Context(), f.Cluster))
+	return fatal.Must(cluster.WatchMembers(t.Context(), f.Cluster))
 }
 
 func assertPicks(t *testing.T, members *cluster.Members, need cluster.Need, want ...string) {
@@ -126,7 +127,7 @@ func TestUsesAreSummedOverNodes(t *testing.T) {
 	}
 	members := view(t, f, using("a", 1), using("b", 2), using("c", 4))
 	put(f.Members, "a", using("a", 8))
-	must(0, f.Members.Delete(t.Context(), "b", must(f.Members.Read(t.Context(), "b")).Revision))
+	fatal.Must(0, f.Members.Delete(t.Context(), "b", fatal.Must(f.Members.Read(t.Context(), "b")).Revision))
 	if got := members.Use("t"); got != (cluster.Use{Running: 12, Memory: 120}) {
 		t.Errorf("%+v", got)
 	}

@@ -12,18 +12,12 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func put[T any](b cluster.Backend[T], name string, value T) {
 	e, _ := b.Read(context.Background(), name) // there may be none
-	must(b.Swap(context.Background(), cluster.Entry[T]{Name: name, Revision: e.Revision, Value: value}))
+	fatal.Must(b.Swap(context.Background(), cluster.Entry[T]{Name: name, Revision: e.Revision, Value: value}))
 }
 
 type moved = cluster.Entry[cluster.Moved]
@@ -62,7 +56,7 @@ func TestAViewHasItsOwnWritesAtOnceAndEndsAsTheServerIs(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		ctx, server := t.Context(), clustertest.Memory().Moved
 		slow := &lagging{Backend: server}
-		table := must(cluster.Watch(ctx, slow))
+		table := fatal.Must(cluster.Watch(ctx, slow))
 		heard := map[string]string{}
 		table.Listen(func(name string, m *cluster.Moved) {
 			if delete(heard, name); m != nil {
@@ -73,7 +67,7 @@ func TestAViewHasItsOwnWritesAtOnceAndEndsAsTheServerIs(t *testing.T) {
 		other := func(t *rapid.T) {
 			name := names.Draw(t, "name")
 			if e, err := server.Read(ctx, name); err == nil && rapid.Bool().Draw(t, "delete") {
-				must(0, server.Delete(ctx, name, e.Revision))
+				fatal.Must(0, server.Delete(ctx, name, e.Revision))
 			} else {
 				put(server, name, cluster.Moved{Node: nodes.Draw(t, "node")})
 			}
@@ -89,7 +83,7 @@ func TestAViewHasItsOwnWritesAtOnceAndEndsAsTheServerIs(t *testing.T) {
 						slow.deliver(len(slow.queue))
 					}
 				}
-				written := must(table.Update(ctx, name, func(e *moved) error { e.Value.Node = nodes.Draw(t, "node"); return nil }))
+				written := fatal.Must(table.Update(ctx, name, func(e *moved) error { e.Value.Node = nodes.Draw(t, "node"); return nil }))
 				if got, _ := table.Get(name); !overtaken && got != written {
 					t.Fatalf("wrote %v, and the view has %v", written, got)
 				}
@@ -97,7 +91,7 @@ func TestAViewHasItsOwnWritesAtOnceAndEndsAsTheServerIs(t *testing.T) {
 			"we delete": func(t *rapid.T) {
 				name := names.Draw(t, "name")
 				if e, err := table.Read(ctx, name); err == nil {
-					must(0, table.Delete(ctx, name, e.Revision))
+					fatal.Must(0, table.Delete(ctx, name, e.Revision))
 				}
 				if got, ok := table.Get(name); ok {
 					t.Fatalf("the view still has %v", got)
@@ -112,7 +106,7 @@ func TestAViewHasItsOwnWritesAtOnceAndEndsAsTheServerIs(t *testing.T) {
 			}
 			return byName
 		}
-		if want, got := nodesOf(must(server.ReadAll(ctx, ""))), nodesOf(table.List()); !maps.Equal(got, want) || !maps.Equal(heard, want) {
+		if want, got := nodesOf(fatal.Must(server.ReadAll(ctx, ""))), nodesOf(table.List()); !maps.Equal(got, want) || !maps.Equal(heard, want) {
 			t.Fatalf("the server has %v, the view %v, and its listener %v", want, got, heard)
 		}
 	})
@@ -123,9 +117,9 @@ func TestAViewFollowsAListAfterAnOutage(t *testing.T) {
 	put(server, "kept", cluster.Moved{})
 	put(server, "gone", cluster.Moved{})
 	slow := &lagging{Backend: server, meanwhile: func() {}}
-	table := must(cluster.Watch(t.Context(), slow))
+	table := fatal.Must(cluster.Watch(t.Context(), slow))
 	put(server, "other", cluster.Moved{})
-	must(table.Swap(t.Context(), moved{Name: "newer than the list"}))
+	fatal.Must(table.Swap(t.Context(), moved{Name: "newer than the list"}))
 	slow.sink.Replace([]moved{{Name: "kept", Revision: 1}, {Name: "other", Revision: 3}}, 3)
 	for name, want := range map[string]bool{"kept": true, "gone": false, "other": true, "newer than the list": true} {
 		if _, has := table.Get(name); has != want {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/sandbox"
 )
 
@@ -43,11 +44,11 @@ func TestADrainLosesNothing(t *testing.T) {
 	status, _ = f.file(box{SandboxID: running.SandboxID, EnvdAccessToken: "wrong"}, http.MethodGet, nil)
 	equal(t, "a read with the wrong token", status, http.StatusBadGateway)
 	stranger := *f
-	stranger.key = must(r.keys.Add("stranger", must(r.keys.Authenticate(r.key)).Limits))
+	stranger.key = fatal.Must(r.keys.Add("stranger", fatal.Must(r.keys.Authenticate(r.key)).Limits))
 	stranger.want(http.StatusNotFound, "DELETE "+running.path(), "")
 	equal(t, "another tenant's list", stranger.states(), "")
 	equal(t, "holders, after calls that resume nothing", r.holders(), "store store store")
-	must(0, filepath.WalkDir(r.store, func(path string, _ fs.DirEntry, err error) error {
+	fatal.Must(0, filepath.WalkDir(r.store, func(path string, _ fs.DirEntry, err error) error {
 		data, _ := os.ReadFile(path)
 		for _, secret := range []string{running.SandboxID, running.EnvdAccessToken, "a-private"} {
 			if bytes.Contains(data, []byte(secret)) || strings.Contains(path, secret) {
@@ -71,11 +72,11 @@ func TestADrainLosesNothing(t *testing.T) {
 	f.wantDisk(running, "work and more")
 	f.want(http.StatusNoContent, "DELETE "+running.path(), "")
 	f.want(http.StatusNoContent, "DELETE "+paused.path(), "")
-	must(0, a.Settle(t.Context()))
+	fatal.Must(0, a.Settle(t.Context()))
 	equal(t, "records that are left", r.holders(), "")
 	equal(t, "tenures that are left", len(a.ledger.ids())+len(b.ledger.ids()), 0)
-	for _, index := range must(filepath.Glob(r.store + "/*/index.json")) {
-		equal(t, "sealed records that are left", bytes.Count(must(os.ReadFile(index)), []byte(sealedSuffix)), 0)
+	for _, index := range fatal.Must(filepath.Glob(r.store + "/*/index.json")) {
+		equal(t, "sealed records that are left", bytes.Count(fatal.Must(os.ReadFile(index)), []byte(sealedSuffix)), 0)
 	}
 }
 
@@ -158,13 +159,13 @@ func TestANodeIsCutOffAsItGivesASandboxUp(t *testing.T) {
 			a.start()
 			if name == "made" {
 				f.want(http.StatusNoContent, "DELETE "+box.path(), "")
-				must(0, a.Settle(t.Context()))
+				fatal.Must(0, a.Settle(t.Context()))
 				f.want(http.StatusNotFound, "GET "+box.path(), "")
 				equal(t, "sandboxes and records", []any{len(a.machine.all()), r.holders()}, []any{0, ""})
 				return
 			}
 			f.want(http.StatusServiceUnavailable, "POST "+box.path()+"/connect", "")
-			must(0, a.Settle(t.Context()))
+			fatal.Must(0, a.Settle(t.Context()))
 			f.write(box, " new")
 			_ = late() // which finds the record changed
 			f.wantDisk(box, "old new")
@@ -194,7 +195,7 @@ func TestANodeIsCutOffAsItTakesASandbox(t *testing.T) {
 			}
 			b.kill()
 			b.start()
-			must(0, b.Settle(t.Context()))
+			fatal.Must(0, b.Settle(t.Context()))
 			_ = late() // which finds the record changed
 			equal(t, "its holder", r.holders(), "store")
 			f.wantDisk(box, "work")
@@ -213,7 +214,7 @@ func TestANodeThatIsCutOffKeepsItsSandbox(t *testing.T) {
 	b.kill()
 	f.want(http.StatusServiceUnavailable, "POST "+box.path()+"/connect", "")
 	b.start()
-	must(0, b.Settle(t.Context()))
+	fatal.Must(0, b.Settle(t.Context()))
 	f.wantDisk(box, "work")
 	equal(t, "sandboxes on the other node", len(c.machine.all()), 0)
 }
@@ -281,7 +282,7 @@ func TestACordonDrains(t *testing.T) {
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	running.Go(func() { a.Run(t.Context()) })
-	must(r.Machines.Swap(t.Context(), cluster.Entry[cluster.Machine]{Name: "a", Value: cluster.Machine{Cordoned: true}}))
+	fatal.Must(r.Machines.Swap(t.Context(), cluster.Entry[cluster.Machine]{Name: "a", Value: cluster.Machine{Cordoned: true}}))
 	<-gone
 	f.wantDisk(mover, "")
 	f.wantDisk(stayer, "a-private-value")
@@ -295,21 +296,21 @@ func TestAStoredSandboxKeepsItsDeadline(t *testing.T) {
 	ending, pausing := f.create(""), f.create(`{"timeout": 7200, "autoPause": true}`)
 	r.node("b")
 	a.stop()
-	for _, e := range must(r.Moved.ReadAll(t.Context(), "")) {
-		s := must(a.vault.get(t.Context(), e.Value.Ref))
+	for _, e := range fatal.Must(r.Moved.ReadAll(t.Context(), "")) {
+		s := fatal.Must(a.vault.get(t.Context(), e.Value.Ref))
 		if s.Record.Until = time.Unix(1, 0); !e.Value.Ends.IsZero() {
 			e.Value.Ends = s.Record.Until
 		}
-		must(0, a.vault.put(t.Context(), e.Value.Ref, s))
-		must(r.Moved.Swap(t.Context(), e))
+		fatal.Must(0, a.vault.put(t.Context(), e.Value.Ref, s))
+		fatal.Must(r.Moved.Swap(t.Context(), e))
 	}
 	equal(t, "the list", f.states(), "paused")
-	must(0, f.sweep(t.Context()))
+	fatal.Must(0, f.sweep(t.Context()))
 	equal(t, "records", r.holders(), "store")
 	f.want(http.StatusNotFound, "GET "+ending.path(), "")
 	equal(t, "the other's state", decode[box](f.want(http.StatusOK, "GET "+pausing.path(), "")).State, "paused")
-	must(0, r.keys.Remove("test"))
-	must(0, f.sweep(t.Context()))
+	fatal.Must(0, r.keys.Remove("test"))
+	fatal.Must(0, f.sweep(t.Context()))
 	equal(t, "records of a removed key", r.holders(), "")
 }
 
@@ -317,13 +318,13 @@ func TestASealedRecordServesOnlyWhereItWasPut(t *testing.T) {
 	r := newRig(t)
 	a := r.node("a")
 	ref, other := "file://"+r.store+"/paused:one", "file://"+r.store+"/paused:two"
-	must(0, a.vault.put(t.Context(), ref, sealed{Ref: "snapshot"}))
-	equal(t, "the record", must(a.vault.get(t.Context(), ref)).Ref, "snapshot")
+	fatal.Must(0, a.vault.put(t.Context(), ref, sealed{Ref: "snapshot"}))
+	equal(t, "the record", fatal.Must(a.vault.get(t.Context(), ref)).Ref, "snapshot")
 	store, _, err := a.vault.open(t.Context(), ref)
-	must(0, err)
-	must(0, store.PutManifest(t.Context(), "two"+sealedSuffix, must(store.ReadManifest(t.Context(), "one"+sealedSuffix))))
+	fatal.Must(0, err)
+	fatal.Must(0, store.PutManifest(t.Context(), "two"+sealedSuffix, fatal.Must(store.ReadManifest(t.Context(), "one"+sealedSuffix))))
 	_, moved := a.vault.get(t.Context(), other)
-	_, otherKey := must(openVault("", filepath.Join(r.secrets[cluster.GatewayName], cluster.SealFile), a.Registry)).get(t.Context(), ref)
+	_, otherKey := fatal.Must(openVault("", filepath.Join(r.secrets[cluster.GatewayName], cluster.SealFile), a.Registry)).get(t.Context(), ref)
 	for _, err := range []error{moved, otherKey} {
 		if err == nil || !strings.Contains(err.Error(), "was changed, or sealed with another") {
 			t.Errorf("got %v", err)
@@ -345,10 +346,10 @@ func TestASandboxServesUntilItsTurnInAStop(t *testing.T) {
 	}
 	a.stop()
 	f.wantDisk(leaver, "work")
-	equal(t, "drained, with one left", must(r.Members.Read(t.Context(), "a")).Value.Drained, false)
+	equal(t, "drained, with one left", fatal.Must(r.Members.Read(t.Context(), "a")).Value.Drained, false)
 	f.want(http.StatusNoContent, "DELETE "+stayer.path(), "")
-	must(0, a.Membership.Publish(t.Context()))
-	equal(t, "drained", must(r.Members.Read(t.Context(), "a")).Value.Drained, true)
+	fatal.Must(0, a.Membership.Publish(t.Context()))
+	equal(t, "drained", fatal.Must(r.Members.Read(t.Context(), "a")).Value.Drained, true)
 }
 
 func TestANodeThatCannotOpenIsNotTakenForEmpty(t *testing.T) {
@@ -357,6 +358,6 @@ func TestANodeThatCannotOpenIsNotTakenForEmpty(t *testing.T) {
 	box := f.create("")
 	a.kill()
 	r.node("b")
-	must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Address, m.Draining = "127.0.0.1:1", true }))
+	fatal.Must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Address, m.Draining = "127.0.0.1:1", true }))
 	f.want(http.StatusServiceUnavailable, "GET "+box.path(), "")
 }

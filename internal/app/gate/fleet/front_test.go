@@ -11,6 +11,7 @@ import (
 
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/app/gate/tenant"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 )
 
@@ -67,7 +68,7 @@ func TestCallsThatSpanNodes(t *testing.T) {
 	equal(t, "a signed URL's file", f.want(http.StatusOK, signed, ""), "work")
 	f.want(http.StatusUnauthorized, signed+"x", "")
 
-	must(0, r.keys.SetLimits("test", func(l *tenant.Limits) { l.Sandboxes = 2 }))
+	fatal.Must(0, r.keys.SetLimits("test", func(l *tenant.Limits) { l.Sandboxes = 2 }))
 	f.want(http.StatusTooManyRequests, "POST /sandboxes", "")
 	f.want(http.StatusNoContent, "DELETE "+first.path(), "")
 	f.create("")
@@ -98,11 +99,11 @@ func TestBadCallsGetTheAnswersOfOneMachine(t *testing.T) {
 func TestANodeAnswersOnlyGateways(t *testing.T) {
 	r := newRig(t)
 	r.node("a")
-	address := must(r.Members.Read(t.Context(), "a")).Value.Address
+	address := fatal.Must(r.Members.Read(t.Context(), "a")).Value.Address
 	gateway, roots, err := identity(r.secrets[cluster.GatewayName])
-	must(0, err)
+	fatal.Must(0, err)
 	node, _, err := identity(r.secrets[cluster.NodeName])
-	must(0, err)
+	fatal.Must(0, err)
 	stranger, _ := testserver.TLSFor(t, cluster.GatewayName)
 	for who, certificate := range map[string]tls.Certificate{"a gateway": gateway, "a node": node, "a stranger": stranger.Certificates[0], "nobody": {}} {
 		client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{
@@ -119,7 +120,7 @@ func TestANodeAnswersOnlyGateways(t *testing.T) {
 
 func TestATemplateThatNoNodeServesIsNoMatterOfRoom(t *testing.T) {
 	r := newRig(t)
-	must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Templates = map[string]cluster.Report{"base": {Reason: "Unsigned"}} }))
+	fatal.Must(cluster.Join(t.Context(), r.Cluster, "a", func(m *cluster.Member) { m.Templates = map[string]cluster.Report{"base": {Reason: "Unsigned"}} }))
 	if answer := r.front().want(http.StatusServiceUnavailable, "POST /sandboxes", ""); !strings.Contains(answer, "no node serves") {
 		t.Error(answer)
 	}

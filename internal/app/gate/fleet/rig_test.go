@@ -32,17 +32,11 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/internal/test/testserver"
 	"github.com/sbxkit/sbxkit/internal/vm/platform"
 	"github.com/sbxkit/sbxkit/vmm"
 )
-
-func must[T any](result T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return result
-}
 
 // rig is a fleet in this process: real gateways, TLS and store, on pretended machines.
 type rig struct {
@@ -60,16 +54,16 @@ func newRig(t *testing.T) *rig {
 		world: &world{t: t, pushed: map[digest.Digest]state{}}, Fake: clustertest.Memory(),
 		keys: tenant.Keys{Dir: t.TempDir()}, store: t.TempDir(), secrets: map[string]string{},
 	}
-	r.key = must(r.keys.Add("test", tenant.DefaultLimits))
+	r.key = fatal.Must(r.keys.Add("test", tenant.DefaultLimits))
 	var roots []byte
 	write := func(name, file string, data []byte) {
-		must(0, os.WriteFile(filepath.Join(r.secrets[name], file), data, 0o600))
+		fatal.Must(0, os.WriteFile(filepath.Join(r.secrets[name], file), data, 0o600))
 	}
 	for _, name := range []string{cluster.NodeName, cluster.GatewayName} {
 		config, root := testserver.TLSFor(t, name)
-		r.secrets[name], roots = t.TempDir(), append(roots, must(os.ReadFile(root))...)
-		write(name, cluster.CertFile, must(os.ReadFile(root)))
-		write(name, cluster.KeyFile, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(config.Certificates[0].PrivateKey))}))
+		r.secrets[name], roots = t.TempDir(), append(roots, fatal.Must(os.ReadFile(root))...)
+		write(name, cluster.CertFile, fatal.Must(os.ReadFile(root)))
+		write(name, cluster.KeyFile, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: fatal.Must(x509.MarshalPKCS8PrivateKey(config.Certificates[0].PrivateKey))}))
 		write(name, cluster.SealFile, []byte(service.NewID()+service.NewID()))
 	}
 	write(cluster.NodeName, cluster.CAFile, roots)
@@ -125,7 +119,7 @@ func (n *testNode) start() {
 	own, address := *r.Cluster, server.Listener.Addr().String()
 	n.swaps = &swaps{Backend: own.Moved}
 	own.Moved = n.swaps
-	membership := must(cluster.Join(ctx, &own, n.name, func(m *cluster.Member) {
+	membership := fatal.Must(cluster.Join(ctx, &own, n.name, func(m *cluster.Member) {
 		m.Address, m.Templates = address, map[string]cluster.Report{"base": {Version: "base:1", Memory: testConfig.Machine.Memory}}
 		m.Profile = platform.Profile{Arch: "amd64", VMMs: []vmm.Info{{Name: "qemu", SnapshotVersion: "1"}}}
 	}))
@@ -133,7 +127,7 @@ func (n *testNode) start() {
 	if store != "" {
 		store = "file://" + store
 	}
-	n.Node = must(OpenNode(ctx, NodeConfig{
+	n.Node = fatal.Must(OpenNode(ctx, NodeConfig{
 		Membership: membership, Shared: n.machine, Own: n.machine, Secrets: r.secrets[cluster.NodeName], DrainTimeout: time.Hour, Log: logging.Discard,
 		Service: service.Config{Dir: n.dir, Store: store, Allow: []string{"*"}, Log: logging.Discard},
 	}))
@@ -141,7 +135,7 @@ func (n *testNode) start() {
 	control.Mount(router, n.service, "localhost")
 	envd.Mount(ctx, router, n.service, false)
 	builds.Open(ctx, builds.Config{Service: n.service, Keys: r.keys, Dirs: home.Dirs{Data: n.dir, Cache: n.dir}, Log: logging.Discard}).Mount(router)
-	server.Config.Handler, server.TLS = n.Handler(router), must(NodeTLS(r.secrets[cluster.NodeName]))
+	server.Config.Handler, server.TLS = n.Handler(router), fatal.Must(NodeTLS(r.secrets[cluster.NodeName]))
 	server.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelWarn)
 	server.StartTLS()
 	n.kill = func() { cancel(); server.Close() }
@@ -157,7 +151,7 @@ type testFront struct {
 }
 
 func (r *rig) front() *testFront {
-	f, router := must(OpenFront(r.t.Context(), r.Cluster, r.keys, r.secrets[cluster.GatewayName])), r.router()
+	f, router := fatal.Must(OpenFront(r.t.Context(), r.Cluster, r.keys, r.secrets[cluster.GatewayName])), r.router()
 	// A kept connection to a node that a test has killed would fail in a way that depends on timing.
 	f.transport.DisableKeepAlives = true
 	f.Mount(router)
@@ -167,7 +161,7 @@ func (r *rig) front() *testFront {
 }
 
 func (f *testFront) try(method, path string, body io.Reader, header http.Header) (status int, _ string) {
-	request := must(http.NewRequestWithContext(f.t.Context(), method, f.url+path, body))
+	request := fatal.Must(http.NewRequestWithContext(f.t.Context(), method, f.url+path, body))
 	if request.Header = header; header == nil {
 		request.Header = http.Header{"X-Api-Key": {f.key}}
 	}
@@ -176,7 +170,7 @@ func (f *testFront) try(method, path string, body io.Reader, header http.Header)
 		return 0, err.Error()
 	}
 	defer response.Body.Close()
-	return response.StatusCode, string(must(io.ReadAll(response.Body)))
+	return response.StatusCode, string(fatal.Must(io.ReadAll(response.Body)))
 }
 
 // want makes a call such as "POST /sandboxes", and returns the answer.
@@ -195,7 +189,7 @@ type box struct{ SandboxID, EnvdAccessToken, State, EndAt string }
 func (b box) path() string { return "/sandboxes/" + b.SandboxID }
 
 func decode[T any](text string) (v T) {
-	must(0, json.Unmarshal([]byte(text), &v))
+	fatal.Must(0, json.Unmarshal([]byte(text), &v))
 	return v
 }
 
@@ -237,7 +231,7 @@ func (f *testFront) states() string {
 // holders has the node of each record, or "store".
 func (r *rig) holders() string {
 	var all []string
-	for _, e := range must(r.Moved.ReadAll(r.t.Context(), "")) {
+	for _, e := range fatal.Must(r.Moved.ReadAll(r.t.Context(), "")) {
 		all = append(all, cmp.Or(e.Value.Node, "store"))
 	}
 	slices.Sort(all)

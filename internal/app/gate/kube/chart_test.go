@@ -15,6 +15,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/home"
 	"github.com/sbxkit/sbxkit/internal/node/config"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry/sign"
 )
 
@@ -45,8 +46,8 @@ func (f fleet) testAccounts(t *testing.T) {
 
 func files(dir string) map[string]string {
 	all := map[string]string{}
-	for _, file := range must(os.ReadDir(dir)) {
-		all[file.Name()] = string(must(os.ReadFile(filepath.Join(dir, file.Name()))))
+	for _, file := range fatal.Must(os.ReadDir(dir)) {
+		all[file.Name()] = string(fatal.Must(os.ReadFile(filepath.Join(dir, file.Name()))))
 	}
 	return all
 }
@@ -56,7 +57,7 @@ func (f fleet) testSecrets(t *testing.T) {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM([]byte(node[cluster.CAFile]))
 	for name, has := range map[string]map[string]string{cluster.NodeName: node, cluster.GatewayName: gateway} {
-		pair := must(tls.X509KeyPair([]byte(has[cluster.CertFile]), []byte(has[cluster.KeyFile])))
+		pair := fatal.Must(tls.X509KeyPair([]byte(has[cluster.CertFile]), []byte(has[cluster.KeyFile])))
 		if _, err := pair.Leaf.Verify(x509.VerifyOptions{Roots: roots, DNSName: name}); err != nil || has[cluster.CAFile] != node[cluster.CAFile] {
 			t.Errorf("%s: %v", name, err)
 		}
@@ -88,14 +89,14 @@ func (f fleet) testUpgrade(t *testing.T) {
 	settings := func() (cacheSize int64, trusted string) {
 		var files struct{ Data map[string]string }
 		f.Do(http.MethodGet, clustertest.Core+"configmaps/sbxkit", "", &files)
-		must(0, os.WriteFile(dir+"/config.yaml", []byte(files.Data["config.yaml"]), 0o600))
-		return must(config.Load(must(home.Find(dir)))).CacheSize, files.Data["trusted.pub"]
+		fatal.Must(0, os.WriteFile(dir+"/config.yaml", []byte(files.Data["config.yaml"]), 0o600))
+		return fatal.Must(config.Load(fatal.Must(home.Find(dir)))).CacheSize, files.Data["trusted.pub"]
 	}
 	if size, trusted := settings(); size != config.Default().CacheSize || trusted != "" {
 		t.Errorf("the default settings are %d and %q", size, trusted)
 	}
-	public := must(must(sign.GenerateKey()).Public().Encode())
-	must(0, os.WriteFile(dir+"/values.yaml", fmt.Appendf(nil, `
+	public := fatal.Must(fatal.Must(sign.GenerateKey()).Public().Encode())
+	fatal.Must(0, os.WriteFile(dir+"/values.yaml", fmt.Appendf(nil, `
 store: {ref: "s3://bucket/a: b"}
 allow: ["*", "*.example.com:443"]
 trustedKeys: %q

@@ -20,14 +20,8 @@ import (
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func assertIs(t *testing.T, what string, err, want error) {
 	t.Helper()
@@ -56,7 +50,7 @@ type fleet struct {
 func TestOnARealAPIServer(t *testing.T) {
 	s := clustertest.Start(t)
 	open := func(file string) *cluster.Cluster {
-		return must(kube.Open(kube.Config{Kubeconfig: file, Log: logging.New(func(format string, args ...any) { fmt.Printf(format+"\n", args...) })}))
+		return fatal.Must(kube.Open(kube.Config{Kubeconfig: file, Log: logging.New(func(format string, args ...any) { fmt.Printf(format+"\n", args...) })}))
 	}
 	f := fleet{s, open(s.Kubeconfig(clustertest.Node)), open(s.Kubeconfig(clustertest.Gateway)), open(s.Admin)}
 	for _, part := range []struct {
@@ -72,8 +66,8 @@ func TestOnARealAPIServer(t *testing.T) {
 
 func (f fleet) testMoved(t *testing.T) {
 	ctx, name := t.Context(), cluster.MovedName("an id")
-	stored := must(f.node.Moved.Swap(ctx, cluster.Entry[cluster.Moved]{Name: name, Value: cluster.Moved{Tenant: "t", Ref: "s3://b/x", Memory: 1<<62 + 1}}))
-	view := must(cluster.Watch(ctx, f.gateway.Moved))
+	stored := fatal.Must(f.node.Moved.Swap(ctx, cluster.Entry[cluster.Moved]{Name: name, Value: cluster.Moved{Tenant: "t", Ref: "s3://b/x", Memory: 1<<62 + 1}}))
+	view := fatal.Must(cluster.Watch(ctx, f.gateway.Moved))
 	var winners atomic.Int32
 	var racing sync.WaitGroup
 	for i := range 16 {
@@ -88,7 +82,7 @@ func (f fleet) testMoved(t *testing.T) {
 		})
 	}
 	racing.Wait()
-	won := must(f.node.Moved.Read(ctx, name))
+	won := fatal.Must(f.node.Moved.Read(ctx, name))
 	if winners.Load() != 1 || won.Value.Node == "" || won.Value.Memory != 1<<62+1 {
 		t.Fatalf("%d won, and the record is %+v", winners.Load(), won)
 	}
@@ -112,40 +106,40 @@ func (f fleet) testOwned(t *testing.T) {
 	ctx := t.Context()
 	f.Do(http.MethodPatch, clustertest.Ours+"tenanttemplates/damaged",
 		"{apiVersion: sbxkit.github.io/v1alpha1, kind: TenantTemplate, metadata: {name: damaged}, spec: {size: large}}", nil)
-	view := must(cluster.Watch(ctx, f.node.Owned))
-	mine := must(view.Swap(ctx, cluster.Entry[cluster.Owned]{Name: "one", Value: cluster.Owned{Tenant: "me", Names: []string{"app:default"}}}))
-	must(view.Swap(ctx, cluster.Entry[cluster.Owned]{Name: "two", Value: cluster.Owned{Tenant: "you"}}))
-	if diff := cmp.Diff([]cluster.Entry[cluster.Owned]{mine}, must(f.gateway.Owned.ReadAll(ctx, "me"))); diff != "" || len(view.List()) != 2 {
+	view := fatal.Must(cluster.Watch(ctx, f.node.Owned))
+	mine := fatal.Must(view.Swap(ctx, cluster.Entry[cluster.Owned]{Name: "one", Value: cluster.Owned{Tenant: "me", Names: []string{"app:default"}}}))
+	fatal.Must(view.Swap(ctx, cluster.Entry[cluster.Owned]{Name: "two", Value: cluster.Owned{Tenant: "you"}}))
+	if diff := cmp.Diff([]cluster.Entry[cluster.Owned]{mine}, fatal.Must(f.gateway.Owned.ReadAll(ctx, "me"))); diff != "" || len(view.List()) != 2 {
 		t.Errorf("the view has %v\n%s", view.List(), diff)
 	}
 }
 
 func (f fleet) testKeys(t *testing.T) {
 	ring, mirror := cluster.Keyring{Context: t.Context(), Keys: f.admin.Keys}, tenant.Keys{Dir: t.TempDir()}
-	must(0, cluster.MirrorKeys(t.Context(), f.node, mirror))
+	fatal.Must(0, cluster.MirrorKeys(t.Context(), f.node, mirror))
 	opens := func(key string) bool { _, err := mirror.Authenticate(key); return err == nil }
 	const secrets = "/api/v1/namespaces/sbxkit-keys/secrets/"
 	for _, name := range []string{"ci", "Odd_name.-"} {
-		key := must(ring.Add(name, tenant.DefaultLimits))
+		key := fatal.Must(ring.Add(name, tenant.DefaultLimits))
 		await(t, name+" opens", func() bool { return opens(key) })
-		must(0, ring.SetLimits(name, func(l *tenant.Limits) { l.Rate = 7 }))
-		await(t, "its limit changes", func() bool { return must(mirror.Authenticate(key)).Limits.Rate == 7 })
-		if all := must(ring.List()); len(all) != 1 || all[0].Name != name {
+		fatal.Must(0, ring.SetLimits(name, func(l *tenant.Limits) { l.Rate = 7 }))
+		await(t, "its limit changes", func() bool { return fatal.Must(mirror.Authenticate(key)).Limits.Rate == 7 })
+		if all := fatal.Must(ring.List()); len(all) != 1 || all[0].Name != name {
 			t.Errorf("the keys are %+v", all)
 		}
-		must(0, ring.Remove(strings.ToUpper(name)))
+		fatal.Must(0, ring.Remove(strings.ToUpper(name)))
 		await(t, "it is revoked", func() bool { return !opens(key) })
 	}
 
-	key := must(ring.Add("edited", tenant.DefaultLimits))
+	key := fatal.Must(ring.Add("edited", tenant.DefaultLimits))
 	f.Do(http.MethodPatch, secrets+"edited", "{apiVersion: v1, kind: Secret, metadata: {name: edited}, stringData: {key.json: oops}}", nil)
 	fresh := tenant.Keys{Dir: t.TempDir()}
-	must(0, cluster.MirrorKeys(t.Context(), f.gateway, fresh))
-	if _, err := fresh.Authenticate(key); err == nil || len(must(fresh.List())) != 1 {
+	fatal.Must(0, cluster.MirrorKeys(t.Context(), f.gateway, fresh))
+	if _, err := fresh.Authenticate(key); err == nil || len(fatal.Must(fresh.List())) != 1 {
 		t.Errorf("a damaged key must open nothing, and keep its tenant: %v", err)
 	}
 
-	elsewhere := must(kube.Open(kube.Config{Kubeconfig: f.Admin, Namespace: "other"}))
+	elsewhere := fatal.Must(kube.Open(kube.Config{Kubeconfig: f.Admin, Namespace: "other"}))
 	if _, err := (cluster.Keyring{Context: t.Context(), Keys: elsewhere.Keys}).Add("ci", tenant.DefaultLimits); err == nil || !strings.Contains(err.Error(), "install the chart") {
 		t.Errorf("in a namespace with no fleet: %v", err)
 	}
@@ -154,19 +148,19 @@ func (f fleet) testKeys(t *testing.T) {
 func (f fleet) testOutage(t *testing.T) {
 	ctx := t.Context()
 	f.SetNode("steady", "", false)
-	node := must(cluster.Join(ctx, f.node, "steady", func(m *cluster.Member) { m.Room.Memory = 1 << 40 }))
-	members := must(cluster.WatchMembers(ctx, f.gateway))
+	node := fatal.Must(cluster.Join(ctx, f.node, "steady", func(m *cluster.Member) { m.Room.Memory = 1 << 40 }))
+	members := fatal.Must(cluster.WatchMembers(ctx, f.gateway))
 	f.Stop()
 	assertIs(t, "a write", node.Warn(ctx, "Test", ""), errkind.ErrTemporary)
 	_, err := f.node.Moved.Read(ctx, "any")
 	assertIs(t, "a read", err, errkind.ErrTemporary)
-	if picked := must(members.Pick(cluster.Need{})); picked.Name != "steady" {
+	if picked := fatal.Must(members.Pick(cluster.Need{})); picked.Name != "steady" {
 		t.Errorf("picked %s", picked.Name)
 	}
 	f.Restart()
 	f.SetNode("steady", "", true)
 	await(t, "the cordon reaches the node, and then the gateway", func() bool { m, _ := members.Get("steady"); return node.Cordoned() && m.Draining })
-	must(0, node.Warn(ctx, "CannotMove", "it has a volume"))
+	fatal.Must(0, node.Warn(ctx, "CannotMove", "it has a volume"))
 	if events := f.Events("steady"); len(events) != 1 || events[0] != "CannotMove: it has a volume" {
 		t.Errorf("the events are %q", events)
 	}
@@ -176,7 +170,7 @@ func TestABadKubeconfigIsRefusedAtOnce(t *testing.T) {
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
 	file := func(text string) string {
 		path := filepath.Join(t.TempDir(), "config")
-		must(0, os.WriteFile(path, []byte(text), 0o600))
+		fatal.Must(0, os.WriteFile(path, []byte(text), 0o600))
 		return path
 	}
 	for path, want := range map[string]string{

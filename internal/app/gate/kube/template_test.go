@@ -10,6 +10,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/app/gate/rollout"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 	"github.com/sbxkit/sbxkit/registry"
 )
 
@@ -57,20 +58,20 @@ func (f fleet) table(plural, name string) string {
 func (f fleet) testRollout(t *testing.T) {
 	for name, labels := range map[string]string{"a": "zone: east", "b": "zone: east", "c": "zone: west"} {
 		f.SetNode(name, labels, false)
-		must(0, clustertest.Simulate(t.Context(), f.node, name, func(m *cluster.Member) { m.Address = name + ":1" }, func(version string) bool { return !strings.HasSuffix(version, "bad") }))
+		fatal.Must(0, clustertest.Simulate(t.Context(), f.node, name, func(m *cluster.Member) { m.Address = name + ":1" }, func(version string) bool { return !strings.HasSuffix(version, "bad") }))
 	}
 	control := func(ctx context.Context) {
-		rollout.Control(ctx, rollout.Config{Cluster: f.gateway, Members: must(cluster.WatchMembers(ctx, f.gateway)), Resolve: func(_ context.Context, ref string) (string, error) {
+		rollout.Control(ctx, rollout.Config{Cluster: f.gateway, Members: fatal.Must(cluster.WatchMembers(ctx, f.gateway)), Resolve: func(_ context.Context, ref string) (string, error) {
 			return strings.Replace(ref, ":", "@", 1), nil
 		}})
 	}
 	stopFirst := inBackground(t, control)
-	must(0, f.SetTemplate("app", `ref: "r.io/app:v1", pool: 2, nodeSelector: {zone: east}`))
+	fatal.Must(0, f.SetTemplate("app", `ref: "r.io/app:v1", pool: 2, nodeSelector: {zone: east}`))
 	f.AwaitTemplate("app", func(s cluster.TemplateStatus) bool { return s.Stable == "r.io/app@v1" })
 
 	inBackground(t, control)
 	stopFirst()
-	must(0, f.SetTemplate("app", `ref: "r.io/app:bad", pool: 2, nodeSelector: {zone: east}`))
+	fatal.Must(0, f.SetTemplate("app", `ref: "r.io/app:bad", pool: 2, nodeSelector: {zone: east}`))
 	status := f.AwaitTemplate("app", func(s cluster.TemplateStatus) bool { return s.HaltedOn != "" })
 	await(t, "the halt is announced", func() bool { return strings.Contains(fmt.Sprint(f.Events("app")), "Halted: 0 of 2 nodes serve bad") })
 	for got, want := range map[string]string{
@@ -83,7 +84,7 @@ func (f fleet) testRollout(t *testing.T) {
 		}
 	}
 	for _, plural := range []string{"sandboxnodes", "nodeassignments"} {
-		if record := must(f.Call(http.MethodGet, clustertest.Ours+plural+"/a", "")); !strings.Contains(string(record), `"kind":"Node","name":"a"`) {
+		if record := fatal.Must(f.Call(http.MethodGet, clustertest.Ours+plural+"/a", "")); !strings.Contains(string(record), `"kind":"Node","name":"a"`) {
 			t.Errorf("it would outlast its Node: %s", record)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/sbxkit/sbxkit/internal/app/gate/cluster"
 	"github.com/sbxkit/sbxkit/internal/base/errkind"
 	"github.com/sbxkit/sbxkit/internal/test/clustertest"
+	"github.com/sbxkit/sbxkit/internal/test/fatal"
 )
 
 // world has a real controller, on a fake clock, and nodes that take 10 s to try a version.
@@ -34,13 +35,6 @@ type world struct {
 	trying map[string]int
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func inWorld(t *testing.T, nodes int, test func(w *world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{
@@ -50,7 +44,7 @@ func inWorld(t *testing.T, nodes int, test func(w *world)) {
 		t.Cleanup(func() { time.Sleep(time.Minute) })
 		for i := range nodes {
 			name := fmt.Sprintf("n%02d", i)
-			must(w.Machines.Swap(t.Context(), cluster.Entry[cluster.Machine]{Name: name, Value: cluster.Machine{Labels: map[string]string{"odd": fmt.Sprint(i%2 == 1)}}}))
+			fatal.Must(w.Machines.Swap(t.Context(), cluster.Entry[cluster.Machine]{Name: name, Value: cluster.Machine{Labels: map[string]string{"odd": fmt.Sprint(i%2 == 1)}}}))
 			w.startNode(name)
 		}
 		w.startLeader()
@@ -62,7 +56,7 @@ func inWorld(t *testing.T, nodes int, test func(w *world)) {
 func (w *world) startLeader() {
 	var ctx context.Context
 	ctx, w.stopLeader = context.WithCancel(w.t.Context())
-	go Control(ctx, Config{w.Cluster, must(cluster.WatchMembers(ctx, w.Cluster)), func(ctx context.Context, ref string) (string, error) {
+	go Control(ctx, Config{w.Cluster, fatal.Must(cluster.WatchMembers(ctx, w.Cluster)), func(ctx context.Context, ref string) (string, error) {
 		if ref == "slow" {
 			<-ctx.Done()
 		}
@@ -79,8 +73,8 @@ func (w *world) startNode(name string) {
 	ctx, stop := context.WithCancel(w.t.Context())
 	w.stopNode[name] = stop
 	reports := map[string]cluster.Report{}
-	node := must(cluster.Join(ctx, w.Cluster, name, func(m *cluster.Member) { w.set(func() { m.Templates = maps.Clone(reports) }) }))
-	assignments, changed := must(cluster.WatchOne(ctx, w.Assignments, name)), cluster.NewSignal()
+	node := fatal.Must(cluster.Join(ctx, w.Cluster, name, func(m *cluster.Member) { w.set(func() { m.Templates = maps.Clone(reports) }) }))
+	assignments, changed := fatal.Must(cluster.WatchOne(ctx, w.Assignments, name)), cluster.NewSignal()
 	assignments.Notify(changed)
 	go func() {
 		for {
@@ -137,14 +131,14 @@ func (w *world) want(name string, spec cluster.TemplateSpec) {
 	e, _ := w.Templates.Read(w.t.Context(), name) // there may be none
 	w.generations++
 	e.Name, e.Value.Spec, e.Value.Generation = name, spec, w.generations
-	must(w.Templates.Swap(w.t.Context(), e))
+	fatal.Must(w.Templates.Swap(w.t.Context(), e))
 }
 
 // expect lets a rollout end, and compares the status in short.
 func (w *world) expect(name, want string) cluster.TemplateStatus {
 	w.t.Helper()
 	time.Sleep(5 * time.Minute)
-	status := must(w.Templates.Read(w.t.Context(), name)).Value.Status
+	status := fatal.Must(w.Templates.Read(w.t.Context(), name)).Value.Status
 	var words []string
 	for _, c := range status.Conditions {
 		words = append(words, c.Reason)
@@ -186,9 +180,9 @@ func TestAMovedTagRollsOverOneNodeAndThenAFewAtATime(t *testing.T) {
 			t.Errorf("the events are %s", got)
 		}
 
-		before := must(w.Templates.Read(t.Context(), "app")).Revision
+		before := fatal.Must(w.Templates.Read(t.Context(), "app")).Revision
 		w.expect("app", "Found Serving Complete v2=30")
-		if must(w.Templates.Read(t.Context(), "app")).Revision != before {
+		if fatal.Must(w.Templates.Read(t.Context(), "app")).Revision != before {
 			t.Error("the status was written with no news")
 		}
 	})
@@ -235,7 +229,7 @@ func TestAHaltedRolloutGoesOnWhenItsNodeIsMendedOrGone(t *testing.T) {
 		w.expect("app", "Found Serving Halted DoesNotRestore:1 Waiting:1 v1=2 v2=4")
 		w.stopNode["n04"]()
 		w.expect("app", "Found Serving Halted Silent:1 Waiting:1 v1=1 v2=4")
-		must(0, w.Members.Delete(t.Context(), "n04", must(w.Members.Read(t.Context(), "n04")).Revision))
+		fatal.Must(0, w.Members.Delete(t.Context(), "n04", fatal.Must(w.Members.Read(t.Context(), "n04")).Revision))
 		w.expect("app", "Found Serving Complete v2=5")
 	})
 }
@@ -247,9 +241,9 @@ func TestNodesThatCannotTryHoldNobodyUp(t *testing.T) {
 		w.expect("app", "Found Serving Complete DoesNotFit:1 v1=5")
 		w.set(func() { troubles["n01"] = reasonNoRoom })
 		w.stopNode["n02"]()
-		machine := must(w.Machines.Read(t.Context(), "n03"))
+		machine := fatal.Must(w.Machines.Read(t.Context(), "n03"))
 		machine.Value.Cordoned = true
-		must(w.Machines.Swap(t.Context(), machine))
+		fatal.Must(w.Machines.Swap(t.Context(), machine))
 		w.push("app@v2")
 		w.expect("app", "Found Serving NoRoom DoesNotFit:1 Draining:1 NoRoom:1 Silent:1 v1=1 v2=2")
 	})
@@ -306,9 +300,9 @@ func TestABadTemplateSaysWhyAndDisturbsNoOther(t *testing.T) {
 		w.expect("nowhere", "Found NoNodeSelected NoNodeSelected")
 
 		w.want("app", cluster.TemplateSpec{Ref: "app", Pool: 5, NodeSelector: map[string]string{"odd": "true"}})
-		must(0, w.Templates.Delete(t.Context(), "arm", must(w.Templates.Read(t.Context(), "arm")).Revision))
+		fatal.Must(0, w.Templates.Delete(t.Context(), "arm", fatal.Must(w.Templates.Read(t.Context(), "arm")).Revision))
 		w.expect("app", "Found Serving Complete v1=2")
-		even, odd := must(w.Members.Read(t.Context(), "n00")).Value.Templates, must(w.Members.Read(t.Context(), "n01")).Value.Templates
+		even, odd := fatal.Must(w.Members.Read(t.Context(), "n00")).Value.Templates, fatal.Must(w.Members.Read(t.Context(), "n01")).Value.Templates
 		if len(even) != 1 || len(odd) != 2 || odd["app"].Idle != 5 {
 			t.Errorf("the nodes have %+v and %+v", even, odd)
 		}
