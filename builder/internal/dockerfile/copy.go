@@ -95,6 +95,9 @@ func isURL(source string) bool {
 
 func (p *planner) addCopy(s *stage, c instructions.Command, args instructions.SourcesAndDest, a copyAction, origins []*origin) error {
 	at := p.at(c.Location())
+	if err := checkArguments(append([]string{args.DestPath}, args.SourcePaths...)...); err != nil {
+		return invalid(err)
+	}
 	if a.chmod != "" {
 		if _, err := files.ParseChmod(a.chmod); p.unlessUnknown(at, err) != nil {
 			return invalid(err)
@@ -169,6 +172,9 @@ func (p *planner) planWorkdir(s *stage, c *instructions.WorkdirCommand) error {
 	}
 	if s.config.WorkingDir = s.absolute(c.Path); len(s.config.WorkingDir) > rootfs.MaxPath {
 		return invalidf("the directory's path is over the limit of %d bytes", rootfs.MaxPath)
+	}
+	if err := checkArguments(c.Path); err != nil {
+		return invalid(err)
 	}
 	if s.config.WorkingDir != "/" {
 		read := inputs{}

@@ -17,6 +17,9 @@ import (
 
 // planMount adds one --mount to a RUN step. As in Docker, an option that its type has no use for means nothing.
 func (p *planner) planMount(s *stage, a *runAction, m *instructions.Mount) error {
+	if err := checkArguments(m.Source, m.Target); err != nil {
+		return invalid(err)
+	}
 	mount := wire.Mount{Target: s.absolute(m.Target), ReadOnly: m.ReadOnly, UID: number(m.UID), GID: number(m.GID), Mode: number(m.Mode)}
 	switch {
 	case m.Target == "" && m.Type != instructions.MountTypeSecret && m.Type != instructions.MountTypeSSH:

@@ -189,7 +189,7 @@ func (s *stage) configure(command instructions.Command) error {
 	return nil
 }
 
-// checkArguments refuses an argument or a variable that Linux would not pass to a program.
+// checkArguments refuses an argument, a variable or a path that Linux would not pass to a program.
 func checkArguments(arguments ...string) error {
 	const maxArgument = 128 << 10
 	for _, argument := range arguments {
