@@ -2,6 +2,8 @@
 // the host, and labinit as PID 1 of the emulated machine.
 package lab
 
+import "time"
+
 // HostTag names the host's filesystem in the lab.
 const HostTag = "host"
 
@@ -15,7 +17,10 @@ type Job struct {
 	Dir  string
 }
 
-// Event is a line of JSON from the lab: some output, or at last a status.
+// Pulse is the longest that a lab which runs stays silent, apart from its load.
+const Pulse = 10 * time.Second
+
+// Event is a line of JSON from the lab: some output, nothing but a sign of life, or at last a status.
 type Event struct {
 	Stdout []byte `json:",omitempty"`
 	Stderr []byte `json:",omitempty"`

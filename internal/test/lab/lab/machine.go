@@ -142,9 +142,17 @@ func prepare(k *kernel.Kernel) (*inherited, error) {
 	if err := cmp.Or(errs[:]...); err != nil {
 		return nil, err
 	}
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	f.port, f.portEnd = os.NewFile(uintptr(pair[0]), "port"), os.NewFile(uintptr(pair[1]), "port")
+	f.port, f.portEnd, err = newPort()
 	return &f, err
+}
+
+// newPort returns a socket that takes deadlines, and its far end.
+func newPort() (near, far *os.File, err error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	return os.NewFile(uintptr(pair[0]), "port"), os.NewFile(uintptr(pair[1]), "port"), nil
 }
 
 // pendingConnection returns a listening socket, and a client that waits to be accepted.

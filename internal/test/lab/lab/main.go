@@ -8,12 +8,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
 	"syscall"
+	"time"
 
 	"github.com/sbxkit/sbxkit/internal/app/cli"
 	"github.com/sbxkit/sbxkit/internal/base/logging"
@@ -71,7 +71,7 @@ func run(ctx context.Context, tools tools, argv []string) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	status, err := runJob(m.port, job)
+	status, err := runJob(m.port, job, 30*lab.Pulse)
 	if console := m.stop(); err != nil {
 		return 0, fmt.Errorf("the machine ended before the command did: %w\n%s", err, console)
 	}
@@ -92,14 +92,21 @@ func newJob(ctx context.Context, argv []string, kernels string) (lab.Job, error)
 	return lab.Job{Argv: argv, Env: env, Dir: dir}, nil
 }
 
-// runJob sends the job, and copies its output until its status comes.
-func runJob(port io.ReadWriter, job lab.Job) (int, error) {
+// runJob sends the job, and copies its output until its status comes. A frozen
+// machine takes the job's own timeouts with it, so its silence has a limit here.
+func runJob(port *os.File, job lab.Job, silence time.Duration) (int, error) {
 	if err := json.NewEncoder(port).Encode(job); err != nil {
 		return 0, err
 	}
 	for events := json.NewDecoder(port); ; {
 		var event lab.Event
-		if err := events.Decode(&event); err != nil {
+		if err := port.SetReadDeadline(time.Now().Add(silence)); err != nil {
+			return 0, err
+		}
+		switch err := events.Decode(&event); {
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			return 0, fmt.Errorf("it froze, and gave no sign of life for %v: run the command again", silence)
+		case err != nil:
 			return 0, err
 		}
 		if event.Status != nil {

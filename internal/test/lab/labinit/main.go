@@ -28,6 +28,11 @@ func main() {
 	switchRoot(job.Dir)
 	raiseLoopback()
 	events := &reporter{encoder: json.NewEncoder(port)}
+	go func() {
+		for range time.Tick(lab.Pulse) {
+			events.send(lab.Event{})
+		}
+	}()
 	events.send(lab.Event{Status: new(run(job, events))})
 	time.Sleep(time.Hour) // the host ends the machine
 }
